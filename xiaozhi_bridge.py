@@ -1,0 +1,9451 @@
+#!/usr/bin/env python3
+"""Give the Xiaozhi (小智) voice assistant tools, and let speakers and coding agents pass messages and tasks.
+
+This file is the whole product. It needs Python 3.8 or newer and nothing outside the standard library:
+
+    python3 xiaozhi_bridge.py run
+
+A call takes one road, whichever door it came through:
+
+    door (Xiaozhi WebSocket | stdio | HTTP /mcp | panel | command line)
+      -> Session: who is calling, and the limits of that door
+      -> Catalog: which tools this caller has, under which names
+      -> Tool: built in | declared in bridge.ini | upstream (stdio, Streamable HTTP, SSE)
+
+The sections, each of which uses only those above it:
+
+    Launch        the version check, a lean restart, imports
+    Basics        limits, two languages, errors, JSON, redaction, the log, threads and timers
+    Host          all that differs between systems: locks, durable writes, process trees, machine figures
+    Config        bridge.ini and .env as frozen dataclasses; edits that keep comments; imports
+    Network       proxies, TLS, the public-address guard, HTTP and SSE
+    WebSocket     an RFC 6455 codec without I/O, and its client
+    Tools         tools, calls and results; schemas; built-ins as decorated functions
+    Upstreams     one JSON-RPC client, three transports, one supervisor
+    Post office   the journal, mail, tasks and reminders; hooks and workers
+    Built-ins     files, web, weather, system, dev, shell, messages
+    Serving       the catalog, fitting, held results, the MCP session, the hub that they share
+    Bridge        endpoint links, the running bridge, the owner's actions
+    Panel         the HTTP API, /mcp, and the page
+    Command line  verbs, doctor, service files, main
+
+One event loop owns all state, and what may block runs in a thread. The road of a call is made of callbacks, not
+tasks, which is where the speed comes from. The commands, settings, tools and routes are stable; the names in this
+file are not an API.
+"""
+
+# ======================================================================================================================
+# Launch
+# ======================================================================================================================
+# The file keeps to syntax that Python 3.6 can parse, so that an old Python gets as far as the sentence below.
+
+import sys
+
+__version__ = "1.0.0"
+
+if sys.hexversion < 0x03080000:
+    sys.exit("xiaozhi_bridge.py needs Python 3.8 or newer. 需要 Python 3.8 或更新的版本。")
+
+if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "safe_path", False)):
+    del sys.path[0]  # A json.py that someone saves beside the script must not be imported.
+
+import os
+
+if __name__ == "__main__" and sys._getframe().f_back is None and {"run", "mcp"} & set(sys.argv):
+    # Compiling this file leaves megabytes that the process never gives back. So the long-running verbs hand the code
+    # just compiled to a fresh interpreter, through memory: there is no cache to go stale and nothing to write.
+    import marshal
+
+    try:
+        _fd = os.memfd_create("xiaozhi-bridge", 0)
+        with open(_fd, "wb", closefd=False) as _memory:
+            marshal.dump(sys._getframe().f_code, _memory)
+            _memory.seek(0)
+        _load = f"import marshal,sys;__file__=sys.argv.pop(1);exec(marshal.loads(open({_fd},'rb').read()))"
+        _flags = "-SE" if sys.flags.ignore_environment else "-S"
+        os.execv(sys.executable, [sys.executable, _flags, "-c", _load, __file__, *sys.argv[1:]])
+    except (AttributeError, OSError, ValueError):
+        pass  # Not Linux: carry on as we are.
+
+# OpenWrt splits the standard library. These are the parts that we need beyond python3-light.
+OPENWRT_PACKAGES = {
+    "_ssl": "python3-openssl",
+    "asyncio": "python3-asyncio",
+    "email": "python3-email",
+    "logging": "python3-logging",
+    "unicodedata": "python3-codecs",
+    "urllib": "python3-urllib",
+}
+
+
+def name_missing_module(error: ImportError) -> str:
+    package = OPENWRT_PACKAGES.get(str(error.name).split(".")[0], "python3-light")
+    return (
+        f"Python lacks the module {error.name}. On OpenWrt: opkg install {package} (or apk add {package})\n"
+        f"Python 缺少模块 {error.name}。OpenWrt 上请安装 {package}"
+    )
+
+
+try:
+    import asyncio
+    import base64
+    import codecs
+    import collections
+    import configparser
+    import contextlib
+    import dataclasses
+    import fnmatch
+    import functools
+    import getopt
+    import hashlib
+    import inspect
+    import ipaddress
+    import itertools
+    import json
+    import math
+    import operator
+    import queue
+    import re
+    import select
+    import shlex
+    import signal
+    import socket
+    import ssl
+    import stat
+    import struct
+    import subprocess
+    import threading
+    import time
+    import unicodedata
+    from typing import (
+        TYPE_CHECKING,
+        Any,
+        AsyncIterator,
+        Awaitable,
+        BinaryIO,
+        Callable,
+        Coroutine,
+        Deque,
+        Dict,
+        FrozenSet,
+        Iterable,
+        Iterator,
+        List,
+        Literal,
+        Mapping,
+        NamedTuple,
+        NewType,
+        Optional,
+        Sequence,
+        Set,
+        Tuple,
+        Type,
+        TypeVar,
+        Union,
+        cast,
+    )
+    from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urljoin, urlsplit
+except ImportError as _error:
+    sys.exit(name_missing_module(_error))
+
+if TYPE_CHECKING:
+    import http.client
+    import http.server
+
+# ======================================================================================================================
+# Basics
+# ======================================================================================================================
+
+T = TypeVar("T")
+Json = Dict[str, Any]
+
+SCRIPT = os.path.abspath(__file__)
+KB = 1024
+MB = 1024 * KB
+MAX_MESSAGE = 16 * MB  # Any one message that we read: from an endpoint, an agent or an upstream.
+MAX_CONFIG = 4 * MB  # bridge.ini, .env or an imported file. A thousand endpoints take a tenth of it.
+MAX_NAME = 50  # Characters in the name of a user or a section.
+CHUNK = 64 * KB  # One read. Below the size at which malloc maps fresh pages for every buffer.
+FORMAT = 1  # Of every file under data/.
+
+
+class Text:
+    """Words for a person, in both languages. `str()` gives the owner's language; the log takes `.en`."""
+
+    __slots__ = ("en", "zh")
+    language = "en"
+
+    def __init__(self, en: str, zh: str) -> None:
+        self.en = en
+        self.zh = zh
+
+    def __str__(self) -> str:
+        return self.pick(Text.language)
+
+    def __add__(self, other: "Text") -> "Text":
+        return Text(self.en + other.en, self.zh + other.zh)
+
+    def pick(self, language: str) -> str:
+        return self.zh if language == "zh" else self.en
+
+
+def tr(en: str, zh: str) -> str:
+    return zh if Text.language == "zh" else en
+
+
+class Fault(Exception):
+    """A failure that a person can act on. It names the cause and, where there is one, the remedy."""
+
+    def __init__(self, en: str, zh: str, kind: str = "") -> None:
+        super().__init__(en)
+        self.text = Text(en, zh)
+        self.kind = kind
+
+    def __str__(self) -> str:
+        return str(self.text)
+
+
+def as_fault(error: BaseException) -> Fault:
+    """Put any exception into words. One that we did not expect is also logged, with its place."""
+    if isinstance(error, Fault):
+        return error
+    if isinstance(error, OSError):
+        cause = error.strerror or str(error) or type(error).__name__
+        cause += f": {error.filename}" if error.filename else ""
+        return Fault(f"The system reports: {cause}", f"系统报告：{cause}")
+    if isinstance(error, RecursionError):
+        return Fault("The data is nested too deeply.", "数据嵌套太深。")
+    if isinstance(error, ImportError):
+        return Fault(*name_missing_module(error).split("\n"))
+    import traceback
+
+    places = [f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
+    log.note(f"internal error: {error!r} at {' > '.join(places[-4:])}")
+    return Fault(f"Internal error: {error!r}", f"内部错误：{error!r}")
+
+
+# NaN and Infinity are not JSON, and passing them on would break the next reader.
+_decode_json = json.JSONDecoder(parse_constant=lambda _: None).decode
+to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+
+
+def from_json(data: Union[str, bytes]) -> Any:
+    """Parse JSON, or raise ValueError."""
+    try:
+        return _decode_json(data if isinstance(data, str) else data.decode("utf-8", "replace"))
+    except RecursionError:
+        raise ValueError("nested too deeply") from None
+
+
+def json_or(data: Union[str, bytes], default: Any = None) -> Any:
+    try:
+        return from_json(data)
+    except ValueError:
+        return default
+
+
+def json_bytes(value: Any) -> bytes:
+    return to_json(value).encode("utf-8", "replace")  # A lone surrogate becomes "?".
+
+
+def as_dict(value: Any) -> Json:
+    return value if isinstance(value, dict) else {}
+
+
+def as_list(value: Any) -> List[Any]:
+    return value if isinstance(value, list) else []
+
+
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else text[: length - 1] + "…"
+
+
+def fitting(text: str, room: int, start: int = 0) -> int:
+    """How many characters of `text`, from `start`, fit into `room` bytes of a JSON string. At least one."""
+    count = min(len(text) - start, max(room, 1))
+    while count > 1:
+        size = len(json_bytes(text[start : start + count])) - 2
+        if size <= room:
+            break
+        count = max(1, count * room // size)
+    return count
+
+
+def fold(name: str) -> str:
+    """A name without its case, width and spaces."""
+    return "".join(unicodedata.normalize("NFKC", name).casefold().split())
+
+
+def digest(text: str, length: int) -> str:
+    return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:length]
+
+
+def random_id(prefix: str = "", size: int = 6) -> str:
+    return prefix + os.urandom(size).hex()
+
+
+def local_time(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
+    return time.strftime(form, time.localtime(moment))
+
+
+def human_size(size: float) -> str:
+    power = min(4, max(0, int(size).bit_length() - 1) // 10)
+    return f"{size / KB**power:.1f} {'KMGT'[power - 1]}B" if power else f"{size:.0f} B"
+
+
+def nearest(word: str, choices: Iterable[str]) -> Text:
+    """A sentence that offers the closest right spelling, if any is close."""
+    import difflib
+
+    for match in difflib.get_close_matches(word[:100], list(choices), 1, 0.5):
+        return Text(f" Did you mean {match}?", f"是不是想写 {match}？")
+    return Text("", "")
+
+
+class Secrets:
+    """The secret strings of the config, so that they can be struck out of whatever leaves the process."""
+
+    NAME = re.compile(r"token|key|secret|passw|pass$|credential|cookie|authorization|signature", re.I)
+    SHORTEST = 6  # Striking out anything shorter would garble ordinary text.
+
+    def __init__(self) -> None:
+        self._known: Tuple[str, ...] = ()
+
+    def add(self, *values: str) -> None:
+        new = {value for value in values if len(value) >= self.SHORTEST}.difference(self._known)
+        if new:
+            self._known = tuple(sorted(new.union(self._known), key=len, reverse=True))
+
+    def add_setting(self, name: str, value: str) -> None:
+        """Learn from a variable, header or option: its value if its name tells, and the secret parts of a URL."""
+        if "://" in value:
+            self.add_url(value)
+        elif self.NAME.search(name) and not os.path.exists(value):
+            self.add(value, value.rpartition(" ")[2])  # "Bearer abc" is also known as "abc".
+
+    def add_url(self, url: str) -> None:
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(url)
+            found = [parts.password or ""]
+            if parts.scheme != "file":
+                found += [step for step in parts.path.split("/") if re.search(r"^private_|.{20}|^(?=.*\d).{8}", step)]
+            for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
+                if self.NAME.search(name) or len(value) >= 20:
+                    found.append(value)
+            self.add(*found, *map(unquote, found))
+
+    def hide(self, text: str) -> str:
+        for secret in self._known:
+            if secret in text:
+                text = text.replace(secret, "***")
+        return text
+
+    def hide_within(self, value: Any) -> Any:
+        """Hide secrets in every string of a JSON value."""
+        if isinstance(value, str):
+            return self.hide(value)
+        if isinstance(value, list):
+            return [self.hide_within(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self.hide_within(item) for key, item in value.items()}
+        return value
+
+
+SECRETS = Secrets()
+
+
+def one_line(text: str, length: int) -> str:
+    """Foreign text made fit for a log or a terminal: no secrets, no control characters, bounded."""
+    return clip(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", SECRETS.hide(text[: length + 4 * KB])), length)
+
+
+class Threads:
+    """Daemon threads, made when none is free and gone when idle, so that one slow job never queues another."""
+
+    IDLE_SECONDS = 5
+
+    def __init__(self) -> None:
+        self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
+        self._lock = threading.Lock()
+        self._idle = 0
+
+    def start(self, job: Callable[[], object]) -> None:
+        if not self._claim_idle():
+            threading.Thread(target=self._work, daemon=True).start()
+        self._jobs.put(job)
+
+    def _claim_idle(self) -> bool:
+        with self._lock:
+            found = self._idle > 0
+            self._idle -= found
+        return found
+
+    def _work(self) -> None:
+        while True:
+            try:
+                self._jobs.get(timeout=self.IDLE_SECONDS)()
+            except queue.Empty:
+                if self._claim_idle():
+                    return
+                continue
+            except Exception as error:
+                as_fault(error)
+            with self._lock:
+                self._idle += 1
+
+
+THREADS = Threads()
+
+
+def tell_loop(loop: asyncio.AbstractEventLoop, callback: Callable[..., object], *args: Any) -> None:
+    """Run `callback` on the loop from a thread, unless the loop has ended meanwhile."""
+    with contextlib.suppress(RuntimeError):
+        loop.call_soon_threadsafe(callback, *args)
+
+
+def settle(future: "asyncio.Future[Any]", outcome: Any = None) -> None:
+    """Give a future its result or its exception, unless it is already done."""
+    if future.done():
+        return
+    if isinstance(outcome, BaseException):
+        future.set_exception(outcome)
+    else:
+        future.set_result(outcome)
+
+
+def in_thread(function: Callable[..., T], *args: Any) -> "asyncio.Future[T]":
+    loop = asyncio.get_running_loop()
+    future = loop.create_future()
+
+    def job() -> None:
+        try:
+            tell_loop(loop, settle, future, function(*args))
+        except Exception as error:
+            tell_loop(loop, settle, future, error)
+
+    THREADS.start(job)
+    return future
+
+
+_tasks: "Set[asyncio.Task[Any]]" = set()  # The loop itself holds tasks only weakly.
+
+
+def spawn(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
+    task = asyncio.ensure_future(coroutine)
+    _tasks.add(task)
+    task.add_done_callback(_tasks.discard)
+    return task
+
+
+async def cancel_all(tasks: "Iterable[asyncio.Future[Any]]") -> None:
+    """Cancel tasks and wait until they have cleaned up."""
+    ending = list(tasks)
+    for task in ending:
+        task.cancel()
+    await asyncio.gather(*ending, return_exceptions=True)
+
+
+async def within(seconds: float, work: Awaitable[T]) -> T:
+    """`asyncio.wait_for`, but raising a Fault, and never swallowing a cancellation as it did before Python 3.12."""
+    task = asyncio.ensure_future(work)
+    try:
+        if (await asyncio.wait([task], timeout=seconds))[0]:
+            return task.result()
+        raise Fault(f"No answer within {seconds:g} s.", f"{seconds:g} 秒内没有回应。", "timeout")
+    finally:
+        await cancel_all([task])
+
+
+class Flag:
+    """An event whose `wait` takes a timeout."""
+
+    __slots__ = ("_waiters", "is_set")
+
+    def __init__(self) -> None:
+        self.is_set = False
+        self._waiters: List[asyncio.Future[None]] = []
+
+    def set(self) -> None:
+        self.is_set = True
+        for waiter in self._waiters:
+            settle(waiter)
+
+    def clear(self) -> None:
+        self.is_set = False
+
+    async def wait(self, seconds: Optional[float] = None) -> bool:
+        if self.is_set:
+            return True
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await asyncio.wait([waiter], timeout=seconds)
+        finally:
+            self._waiters.remove(waiter)
+        return waiter.done()
+
+
+class Deadlines:
+    """One timer for many items that each get the same time, since a timer for each call would cost more than the call.
+
+    Items expire in the order in which they came, so only the oldest needs watching.
+    """
+
+    def __init__(self, seconds: float, on_expiry: Callable[[Any], None]) -> None:
+        self.seconds = seconds
+        self.items: Dict[Any, float] = {}
+        self._on_expiry = on_expiry
+        self._timer: Optional[asyncio.TimerHandle] = None
+
+    def add(self, item: Any) -> None:
+        self.items[item] = time.monotonic() + self.seconds
+        if self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(self.seconds, self._expire)
+
+    def clear(self) -> None:
+        self.items.clear()
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _expire(self) -> None:
+        now = time.monotonic()
+        for item in [item for item, due in self.items.items() if due <= now]:
+            if self.items.pop(item, None) is not None:
+                self._on_expiry(item)
+        self._timer = None
+        if self.items:
+            self._timer = asyncio.get_running_loop().call_later(min(self.items.values()) - now, self._expire)
+
+
+class Batch:
+    """Joins what is written during one turn of the loop into one system call."""
+
+    def __init__(self, write: Callable[[bytes], object]) -> None:
+        self._write = write
+        self._parts: List[bytes] = []
+        self._call_soon = asyncio.get_running_loop().call_soon
+
+    def add(self, data: bytes) -> None:
+        if not self._parts:
+            self._call_soon(self.flush)
+        self._parts.append(data)
+
+    def flush(self) -> None:
+        if self._parts:
+            data = b"".join(self._parts)
+            self._parts.clear()
+            self._write(data)
+
+
+class Lines:
+    """Splits a byte stream into lines. An overlong line is given at once, cut to `limit + 1`; its rest is dropped."""
+
+    def __init__(self, limit: int) -> None:
+        self._limit = limit
+        self._partial = bytearray()
+        self._skipping = False
+
+    def feed(self, data: bytes) -> List[bytes]:
+        lines = data.split(b"\n")
+        rest = lines.pop()
+        if lines and self._skipping:
+            del lines[0]
+            self._skipping = False
+        elif lines and self._partial:
+            self._partial += lines[0]
+            lines[0] = bytes(self._partial)
+            self._partial.clear()
+        if rest and not self._skipping:
+            self._partial += rest
+            if len(self._partial) > self._limit:
+                lines.append(bytes(memoryview(self._partial)[: self._limit + 1]))
+                self._partial.clear()
+                self._skipping = True
+        return lines
+
+
+class Log:
+    """The log, on the console and in a capped file. A thread does the writing, so a slow disk delays no call."""
+
+    GATHER_SECONDS = 0.05
+
+    def __init__(self) -> None:
+        self.path = ""
+        self.max_bytes = MB
+        self.recent: Tuple[int, List[str]] = (0, [])  # How many lines were ever written, and the last of them.
+        self.calls: Deque[Tuple[float, str, str, str, float]] = collections.deque(maxlen=200)
+        self._pending: Deque[Tuple[float, str]] = collections.deque(maxlen=20000)
+        self._wanted = threading.Event()
+        self._writer: Optional[threading.Thread] = None
+        self._closing = False
+        self._file_failed = False
+
+    def open(self, path: str = "") -> None:
+        self.path = path
+        self._writer = threading.Thread(target=self._keep_writing, daemon=True)
+        self._writer.start()
+
+    def close(self) -> None:
+        self._closing = True
+        self._wanted.set()
+        if self._writer:
+            self._writer.join(2)
+
+    def note(self, text: str) -> None:
+        self._pending.append((time.time(), one_line(text, 600)))
+        self._wanted.set()
+
+    def call(self, user: str, tool: str, outcome: str, seconds: float) -> None:
+        now = time.time()
+        self.calls.append((now, user, tool, outcome, seconds))
+        self._pending.append((now, f"call {user} {tool} {outcome} {seconds * 1000:.1f} ms"))
+        if not self._wanted.is_set():
+            self._wanted.set()
+
+    def _keep_writing(self) -> None:
+        while not self._closing or self._pending:
+            self._wanted.wait()
+            if not self._closing:
+                time.sleep(self.GATHER_SECONDS)
+                self._wanted.clear()
+            self._write_pending()
+            if self._closing:
+                self._wanted.set()
+
+    def _write_pending(self) -> None:
+        lines = []
+        second, stamp = 0, ""
+        for _ in range(len(self._pending)):
+            moment, text = self._pending.popleft()
+            if int(moment) != second:
+                second, stamp = int(moment), local_time(moment, "%Y-%m-%d %H:%M:%S ")
+            lines.append(stamp + text + "\n")
+        self.recent = self.recent[0] + len(lines), (self.recent[1] + lines)[-300:]
+        block = "".join(lines)
+        if self.path and block:
+            self._append(block.encode("utf-8", "replace"))
+        with contextlib.suppress(OSError, ValueError):
+            sys.stderr.write(block)
+            sys.stderr.flush()
+
+    def _append(self, data: bytes) -> None:
+        try:
+            with contextlib.suppress(FileNotFoundError):
+                if os.path.getsize(self.path) + len(data) > self.max_bytes:
+                    os.replace(self.path, self.path + ".1")
+            with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(data[-self.max_bytes :])
+            self._file_failed = False
+        except OSError as error:
+            if not self._file_failed:
+                self.note(f"cannot write the log file, so logging to the console alone: {error}")
+            self._file_failed = True
+
+
+log = Log()
+
+# ======================================================================================================================
+# Host
+# ======================================================================================================================
+
+WINDOWS = sys.platform == "win32"
+CONSOLE_ENCODING = "oem" if WINDOWS else "utf-8"  # What the system's own commands print.
+OWNER_VARIABLE = "XIAOZHI_BRIDGE_CHILD"  # Marks our children and all their descendants, however they detach.
+
+if sys.platform == "win32":
+    import ctypes
+    import msvcrt
+
+    kernel32 = ctypes.windll.kernel32
+    SPAWN_OPTIONS: Json = {"creationflags": 0x4 | subprocess.CREATE_NO_WINDOW}  # Suspended until it is in its job.
+
+    def try_lock(fd: int) -> None:
+        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+
+    def sync_folder(path: str) -> None:
+        """Windows has no such call; NTFS journals a rename."""
+
+    def system_language() -> str:
+        return "zh" if kernel32.GetUserDefaultUILanguage() & 0x3FF == 0x04 else "en"
+
+    def kill_marked(mark: str) -> None:
+        """Job objects end our children with us, so there is never anything to find."""
+
+    class ProcessTree:
+        """A job object, which Windows kills when its last handle closes, even if the bridge itself was killed."""
+
+        def __init__(self, pid: int, mark: str) -> None:
+            self._job = kernel32.CreateJobObjectW(None, None)
+            self._set_limits(0x2000)  # JOB_OBJECT_LIMIT_KILL_ON_JOB_CLOSE
+            process = kernel32.OpenProcess(0x0901, False, pid)  # Terminate, set quota, suspend and resume.
+            kernel32.AssignProcessToJobObject(self._job, process)
+            ctypes.windll.ntdll.NtResumeProcess(process)
+            kernel32.CloseHandle(process)
+
+        def _set_limits(self, flags: int) -> None:
+            size = 144 if sys.maxsize > 2**32 else 112  # JOBOBJECT_EXTENDED_LIMIT_INFORMATION
+            kernel32.SetInformationJobObject(self._job, 9, struct.pack("16xI", flags).ljust(size, b"\0"), size)
+
+        def terminate(self) -> None:
+            kernel32.TerminateJobObject(self._job, 1)
+
+        def kill(self) -> None:
+            self.terminate()
+            self.release()
+
+        def release(self) -> None:
+            self._set_limits(0)
+            kernel32.CloseHandle(self._job)
+            self._job = None
+
+    def cpu_times() -> Tuple[float, float]:
+        idle, kernel, user = (ctypes.c_uint64() for _ in range(3))
+        kernel32.GetSystemTimes(ctypes.byref(idle), ctypes.byref(kernel), ctypes.byref(user))
+        return idle.value, kernel.value + user.value
+
+    def memory_bytes() -> Tuple[int, int]:
+        status = ctypes.create_string_buffer(struct.pack("I", 64), 64)  # MEMORYSTATUSEX
+        kernel32.GlobalMemoryStatusEx(status)
+        total, available = struct.unpack_from("QQ", status.raw, 8)
+        return total, available
+
+    def uptime_seconds() -> float:
+        kernel32.GetTickCount64.restype = ctypes.c_uint64
+        return float(kernel32.GetTickCount64() / 1000)
+
+    def disk_paths() -> List[str]:
+        drives = kernel32.GetLogicalDrives()
+        return [f"{chr(65 + bit)}:\\" for bit in range(26) if drives >> bit & 1]
+
+else:
+    import fcntl
+
+    SPAWN_OPTIONS: Json = {"start_new_session": True}
+    HAS_PROC = sys.platform == "linux"  # Otherwise macOS, which tells the same things through commands.
+
+    def try_lock(fd: int) -> None:
+        fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
+
+    def sync_folder(path: str) -> None:
+        with contextlib.suppress(OSError):  # Some network file systems refuse.
+            fd = os.open(path, os.O_RDONLY)
+            try:
+                os.fsync(fd)
+            finally:
+                os.close(fd)
+
+    def system_language() -> str:
+        name = os.environ.get("LC_ALL") or os.environ.get("LC_MESSAGES") or os.environ.get("LANG", "")
+        return "zh" if name.lower().startswith("zh") else "en"
+
+    def _output(*command: str) -> str:
+        return subprocess.run(command, capture_output=True, timeout=10).stdout.decode("utf-8", "replace")
+
+    def _proc(name: str) -> str:
+        with open("/proc/" + name, "rb", buffering=0) as file:
+            return file.read().decode("utf-8", "replace")
+
+    def _environments() -> Iterator[Tuple[str, str]]:
+        if HAS_PROC:
+            for pid in filter(str.isdigit, os.listdir("/proc")):
+                with contextlib.suppress(OSError):
+                    yield pid, _proc(pid + "/environ")
+        else:
+            for line in _output("ps", "-axEww", "-o", "pid=,command=").splitlines():
+                pid, _, rest = line.strip().partition(" ")
+                yield pid, rest.replace(" ", "\0")
+
+    def kill_marked(mark: str) -> None:
+        """Kill each process whose inherited mark starts with `mark`. A pid alone would prove nothing: they recur."""
+        for _ in range(5):  # Again while any is found, as it may have forked meanwhile.
+            found = [int(pid) for pid, text in _environments() if f"\0{OWNER_VARIABLE}={mark}" in "\0" + text]
+            found = [pid for pid in found if pid != os.getpid()]
+            if not found:
+                return
+            for pid in found:
+                with contextlib.suppress(OSError):
+                    if os.getpgid(pid) == pid != os.getpgrp():
+                        os.killpg(pid, signal.SIGKILL)
+                    os.kill(pid, signal.SIGKILL)
+
+    class ProcessTree:
+        """A child's process group, and the descendants that have left it but still carry its mark."""
+
+        def __init__(self, pid: int, mark: str) -> None:
+            self._pid = pid
+            self._mark = mark
+
+        def _signal(self, number: int) -> None:
+            with contextlib.suppress(OSError):
+                os.killpg(self._pid, number)
+
+        def terminate(self) -> None:
+            self._signal(signal.SIGTERM)
+
+        def kill(self) -> None:
+            self._signal(signal.SIGKILL)
+            THREADS.start(functools.partial(kill_marked, self._mark))
+
+        def release(self) -> None:
+            """What is left keeps its mark, and so ends when the bridge stops."""
+
+    def cpu_times() -> Tuple[float, float]:
+        if not HAS_PROC:  # No counters to be had, so the load average stands in for them.
+            now = time.monotonic()
+            return now * max(0, 1 - os.getloadavg()[0] / (os.cpu_count() or 1)), now
+        ticks = [int(count) for count in _proc("stat").split()[1:9]]
+        return ticks[3] + ticks[4], sum(ticks)
+
+    def memory_bytes() -> Tuple[int, int]:
+        if not HAS_PROC:
+            pages = re.findall(r"Pages (?:free|inactive|speculative): +(\d+)", _output("vm_stat"))
+            return int(_output("sysctl", "-n", "hw.memsize")), sum(map(int, pages)) * os.sysconf("SC_PAGE_SIZE")
+        sizes = {name: int(size) * KB for name, size in re.findall(r"(\w+): +(\d+)", _proc("meminfo"))}
+        return sizes["MemTotal"], sizes.get("MemAvailable", sizes["MemFree"])
+
+    def uptime_seconds() -> float:
+        if not HAS_PROC:
+            return time.time() - int(re.findall(r"\d+", _output("sysctl", "-n", "kern.boottime"))[0])
+        return float(_proc("uptime").split()[0])
+
+    def disk_paths() -> List[str]:
+        if not HAS_PROC:
+            return ["/", *filter(os.path.ismount, ("/Volumes/" + name for name in os.listdir("/Volumes")))]
+        paths: Dict[str, str] = {}
+        for device, path, kind, *_ in map(str.split, _proc("mounts").splitlines()):
+            stores = device.startswith("/dev/") or re.match(r"zfs|ubifs|nfs\d?$|cifs|fuse\.(mergerfs|shfs)", kind)
+            path = path.replace("\\040", " ")
+            if path == "/" or (stores and kind != "squashfs" and os.path.isdir(path)):
+                paths.setdefault(device, path)
+        return list(dict.fromkeys(paths.values()))
+
+
+def file_stamp(path: str) -> Optional[Tuple[int, int, int]]:
+    """What changes when a file does, or None if it is not there."""
+    try:
+        status = os.stat(path)
+    except OSError:
+        return None
+    return status.st_ino, status.st_size, status.st_mtime_ns
+
+
+class FileLock:
+    """A lock between processes, which the system drops when its holder dies."""
+
+    def __init__(self, path: str, patience: float = 10) -> None:
+        try:
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        except FileNotFoundError:
+            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+        give_up = time.monotonic() + patience
+        while True:
+            try:
+                try_lock(self._fd)
+                return
+            except OSError as error:
+                taken = isinstance(error, (BlockingIOError, PermissionError))
+                if not taken or time.monotonic() >= give_up:
+                    self.close()
+                    raise busy(path) if taken else error from None
+            time.sleep(0.002)
+
+    def close(self) -> None:
+        os.close(self._fd)
+
+
+def busy(path: str) -> Fault:
+    name = os.path.basename(path)
+    return Fault(f"{name} is busy. Try again in a moment.", f"{name} 正忙，请稍后再试。", "busy")
+
+
+def write_atomically(path: str, parts: Iterable[bytes], mode: Optional[int] = 0o600) -> None:
+    """Replace a file whole or not at all, and have it on disk. It keeps its owner and, given None, its mode."""
+    path = os.path.realpath(path)
+    folder, name = os.path.split(path)
+    draft = os.path.join(folder, random_id(name[:50] + ".tmp-", 4))
+    try:
+        with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode or 0o666)) as file:
+            if sys.platform != "win32":
+                with contextlib.suppress(OSError):  # No earlier file, or not ours to give away.
+                    earlier = os.stat(path)
+                    os.fchmod(file.fileno(), mode or stat.S_IMODE(earlier.st_mode))
+                    os.fchown(file.fileno(), earlier.st_uid, earlier.st_gid)
+            file.writelines(parts)
+            file.flush()
+            os.fsync(file.fileno())
+        for tries_left in reversed(range(50 if WINDOWS else 1)):  # Windows refuses while anyone has the file open.
+            try:
+                os.replace(draft, path)
+                break
+            except PermissionError:
+                if not tries_left:
+                    raise
+                time.sleep(0.02)
+        sync_folder(folder)
+    finally:
+        with contextlib.suppress(OSError):
+            os.unlink(draft)
+
+
+def on_stop_signals(callback: Callable[[], None]) -> None:
+    loop = asyncio.get_running_loop()
+    for name in ("SIGINT", "SIGTERM", "SIGHUP", "SIGBREAK"):
+        number = getattr(signal, name, None)
+        if number is None or (name == "SIGHUP" and signal.getsignal(number) == signal.SIG_IGN):  # Under nohup.
+            continue
+        if WINDOWS:
+            signal.signal(number, lambda *_: tell_loop(loop, callback))
+        else:
+            loop.add_signal_handler(number, callback)
+
+
+def find_program(name: str, folder: str, env: Mapping[str, str]) -> str:
+    """The path to start. Windows finds `npx.cmd` for `npx` only if we look; elsewhere exec searches PATH."""
+    if os.path.dirname(name):
+        name = os.path.join(folder, os.path.expanduser(name))
+    if WINDOWS:
+        places = [""] if os.path.dirname(name) else os.get_exec_path(env)
+        endings = os.environ.get("PATHEXT", ".COM;.EXE;.BAT;.CMD").lower().split(";")
+        endings = [""] if name.lower().endswith(tuple(filter(None, endings))) else endings
+        candidates = (os.path.join(place, name + ending) for place in places for ending in endings)
+        return next(filter(os.path.isfile, candidates), name)
+    return name
+
+
+class Child(asyncio.SubprocessProtocol):
+    """A child process and all that descends from it."""
+
+    mark = f"{os.getpid()}-{random_id()}:"  # `run` sets one that outlasts it, so that its successor finds orphans.
+    started = 0
+
+    def __init__(self, on_output: Callable[[int, bytes], None]) -> None:
+        Child.started += 1
+        self._mark = f"{Child.mark}{Child.started}:"
+        self._on_output = on_output
+        self._tree: Optional[ProcessTree] = None
+        self.exited = Flag()
+        self.drained = Flag()  # It has exited, and its pipes are at their end too.
+        self.on_exit: Callable[[], object] = lambda: None
+
+    async def start(self, command: Union[str, Sequence[str]], folder: str, env: Mapping[str, str]) -> None:
+        """Start a list of words as it is, or a string through the system's shell."""
+        loop = asyncio.get_running_loop()
+        options: Json = dict(SPAWN_OPTIONS, cwd=folder, env={**env, OWNER_VARIABLE: self._mark})
+        if not os.path.isdir(folder):
+            raise Fault(f"The folder {folder} does not exist.", f"文件夹 {folder} 不存在。")
+        try:
+            if isinstance(command, str):
+                await loop.subprocess_shell(lambda: self, command, **options)
+            else:
+                await loop.subprocess_exec(lambda: self, find_program(command[0], folder, env), *command[1:], **options)
+        except FileNotFoundError:
+            raise Fault(
+                f"The program {command[0]} was not found. Install it, or give its full path.",
+                f"找不到程序 {command[0]}。请先安装，或写出完整路径。",
+            ) from None
+        except ValueError as error:
+            raise Fault(f"The command cannot be run: {error}", f"命令无法执行：{error}") from None
+
+    def connection_made(self, transport: asyncio.BaseTransport) -> None:
+        self.transport = cast(asyncio.SubprocessTransport, transport)
+        self.stdin = cast(asyncio.WriteTransport, self.transport.get_pipe_transport(0))
+        self._tree = ProcessTree(self.transport.get_pid(), self._mark)
+        for fd in (1, 2):
+            limit_reads(self.transport.get_pipe_transport(fd))
+
+    def pipe_data_received(self, fd: int, data: Any) -> None:
+        self._on_output(fd, data)
+
+    def process_exited(self) -> None:
+        self.exited.set()
+        self.on_exit()
+
+    def connection_lost(self, exc: Optional[Exception]) -> None:
+        self.drained.set()
+
+    async def stop(self, grace: float = 0) -> None:
+        """End the whole tree: with `grace`, first by closing stdin and then by asking."""
+        tree, self._tree = self._tree, None
+        if tree is None:
+            return
+        try:
+            self.stdin.close()
+            if grace and not await self.exited.wait(grace):
+                tree.terminate()
+                await self.exited.wait(grace)
+        finally:
+            tree.kill()
+        await self.exited.wait(2)
+        self.transport.close()
+
+    def release(self) -> None:
+        """Let go of a child that has exited, and leave alone what it started in the background."""
+        if self._tree:
+            self._tree.release()
+            self._tree = None
+            self.transport.close()
+
+
+def limit_reads(transport: Any) -> None:
+    """asyncio reads into a new 256 KB buffer each time, which costs an mmap and an munmap for every small message."""
+    with contextlib.suppress(AttributeError):
+        transport.max_size = CHUNK
+
+
+class Finished(NamedTuple):
+    status: Optional[int]
+    output: str
+    errors: str
+    cut: str  # "time" or "output" if we ended it.
+
+    def verdict(self) -> Text:
+        if self.cut == "time":
+            return Text("Timed out, and was stopped.", "已超时，进程已被终止。")
+        if self.cut == "output":
+            return Text("Printed too much, and was stopped.", "输出过多，进程已被终止。")
+        return Text(f"Exit status {self.status}.", f"退出码 {self.status}。")
+
+
+class Excerpt:
+    """The start and the end of a program's output, in bounded memory."""
+
+    HALF = 32 * KB
+
+    def __init__(self) -> None:
+        self.size = 0
+        self._kept = bytearray()
+
+    def add(self, data: bytes) -> None:
+        self.size += len(data)
+        self._kept += data
+        del self._kept[self.HALF : -self.HALF]
+
+    def text(self, encoding: str) -> str:
+        missing = self.size - len(self._kept)
+        gap = tr(f"\n[{missing} bytes left out]\n", f"\n[省略 {missing} 字节]\n")
+        parts = [self._kept[: self.HALF], self._kept[self.HALF :]] if missing else [self._kept]
+        return gap.join(part.decode(encoding, "replace") for part in parts).replace("\r\n", "\n").rstrip()
+
+
+async def run_program(
+    command: Union[str, Sequence[str]],
+    folder: str,
+    env: Mapping[str, str],
+    timeout: float,
+    stdin: str = "",
+    encoding: str = "utf-8",
+) -> Finished:
+    """Run a program to its end. A timeout, a flood of output or a cancellation kills its whole tree."""
+    streams = {1: Excerpt(), 2: Excerpt()}
+    over = Flag()
+
+    def on_output(fd: int, data: bytes) -> None:
+        streams[fd].add(data)
+        if streams[fd].size > MAX_MESSAGE:
+            over.set()
+
+    child = Child(on_output)
+    child.on_exit = over.set
+    try:
+        await child.start(command, folder, env)
+        if stdin:
+            child.stdin.write(stdin.encode("utf-8", "replace"))
+        child.stdin.close()
+        await over.wait(timeout)
+        cut = "" if child.exited.is_set else "output" if over.is_set else "time"
+        if not cut:
+            await child.drained.wait(0.2)  # A background process may hold the pipes for ever.
+            child.release()
+    finally:
+        await child.stop()
+    return Finished(child.transport.get_returncode(), streams[1].text(encoding), streams[2].text(encoding), cut)
+
+
+# ======================================================================================================================
+# Config
+# ======================================================================================================================
+# Each section of bridge.ini is a dataclass below, and each key a field. bridge.ini.example explains them all.
+
+Words = Tuple[str, ...]  # Written with commas.
+Command = NewType("Command", Words)  # Written with spaces and quotes; never given to a shell.
+Table = Dict[str, str]  # Written as `field.name = value`.
+NO_COMMAND = Command(())
+
+GROUPS = ("files", "web", "weather", "system", "dev", "messages", "shell", "lan")
+OPT_IN_GROUPS = ("shell", "lan")
+ADMIN = "admin"  # The owner, at the panel or the command line.
+EVERYONE = ("all", "everyone", "所有人", "大家", "全部")
+MIN_MESSAGE_BYTES = 4 * KB  # Room for the tools that are always listed.
+QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
+VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
+PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w-]*)\}")
+
+
+def ranged(default: T, low: float, high: float) -> T:
+    return dataclasses.field(default=default, metadata={"range": (low, high)})
+
+
+def one_of(default: T, *choices: str) -> T:
+    return dataclasses.field(default=default, metadata={"choices": choices})
+
+
+def table() -> Table:
+    return dataclasses.field(default_factory=dict)
+
+
+@dataclasses.dataclass(frozen=True)
+class Access:
+    """What [bridge] sets for every caller, and an endpoint or agent may set for itself."""
+
+    enable: Words = one_of((), *GROUPS)
+    disable: Words = one_of((), *GROUPS)
+    max_message_bytes: int = ranged(32 * KB, MIN_MESSAGE_BYTES, MAX_MESSAGE)
+    max_result_bytes: int = ranged(8 * KB, KB, MAX_MESSAGE)
+    call_deadline: float = ranged(25, 0.1, 3600)
+
+    def allows(self, group: str) -> bool:
+        return group not in self.disable and (group in self.enable or group not in OPT_IN_GROUPS)
+
+
+@dataclasses.dataclass(frozen=True)
+class Settings(Access):
+    language: str = one_of("", "zh", "en")
+    files_root: str = "workspace"
+    city: str = ""
+    ca_file: str = ""
+    mailbox_size: int = ranged(500, 1, 100_000)
+    max_calls: int = ranged(64, 1, 1024)
+    result_seconds: float = ranged(900, 1, 86400)
+    list_wait: float = ranged(5, 0, 60)
+    connect_timeout: float = ranged(10, 0.1, 300)
+    ping_interval: float = ranged(20, 0.05, 3600)
+    ping_timeout: float = ranged(20, 0.05, 3600)
+    retry_min: float = ranged(0.5, 0.01, 3600)
+    retry_max: float = ranged(60, 0.01, 86400)
+    retry_refused: float = ranged(300, 0.1, 86400)
+    stable_after: float = ranged(5, 0, 3600)
+    log_bytes: int = ranged(MB, 4 * KB, 1024 * MB)
+
+
+@dataclasses.dataclass(frozen=True)
+class PanelSettings:
+    listen: str = "127.0.0.1:37246"
+    token: str = ""
+    allow: Words = ()
+    hosts: Words = ()
+
+    def address(self) -> Optional[Tuple[str, int]]:
+        if self.listen.lower() in ("off", "no", "false"):
+            return None
+        parts = urlsplit("//" + (":" if self.listen.isdigit() else "") + self.listen)
+        return parts.hostname or "127.0.0.1", 37246 if parts.port is None else parts.port
+
+
+@dataclasses.dataclass(frozen=True)
+class Services:
+    searxng: str = ""
+    bing: str = "https://cn.bing.com/search"
+    so360: str = "https://www.so.com/s"
+    duckduckgo: str = "https://html.duckduckgo.com/html/"
+    geocoding: str = "https://geocoding-api.open-meteo.com/v1/search"
+    forecast: str = "https://api.open-meteo.com/v1/forecast"
+
+
+@dataclasses.dataclass(frozen=True)
+class Member(Access):
+    """Anyone who calls tools and has a mailbox."""
+
+    section: str = ""
+    name: str = ""
+    user: str = ""
+    tools: Words = ("*",)
+    on_message: Command = NO_COMMAND
+    webhook: str = ""
+    env: Table = table()
+
+
+@dataclasses.dataclass(frozen=True)
+class Endpoint(Member):
+    url: str = ""
+    enabled: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Agent(Member):
+    tools: Words = ()  # Beyond the message tools.
+    token: str = ""
+    worker: Command = NO_COMMAND
+    accept_from: Words = ()
+    cwd: str = "."
+    timeout: float = ranged(1800, 0.1, 86400)
+
+
+@dataclasses.dataclass(frozen=True)
+class Program:
+    """What [upstream] and [tool] have in common."""
+
+    section: str = ""
+    name: str = ""
+    command: Command = NO_COMMAND
+    cwd: str = "."
+    env: Table = table()
+    timeout: float = ranged(300, 0.1, 86400)
+    enabled: bool = True
+
+
+@dataclasses.dataclass(frozen=True)
+class Server(Program):
+    url: str = ""
+    type: str = one_of("", "stdio", "http", "sse")
+    header: Table = table()
+    describe: Table = table()
+    prefix: bool = True
+    idle_stop: float = ranged(0, 0, 86400 * 30)
+    start_timeout: float = ranged(120, 0.1, 3600)
+
+
+@dataclasses.dataclass(frozen=True)
+class Declared(Program):
+    description: str = ""
+    arg: Table = table()
+
+
+SINGLE_SECTIONS: Dict[str, Any] = {"bridge": Settings, "panel": PanelSettings, "services": Services}
+NAMED_SECTIONS: Dict[str, Any] = {"endpoint": Endpoint, "agent": Agent, "upstream": Server, "tool": Declared}
+SET_BY_VARIABLE = {
+    "bridge": {"mailbox_size": "MSG_MAX_PER_BOX"},
+    "panel": {"token": "PANEL_TOKEN", "allow": "PANEL_ALLOW_CIDRS"},
+}
+
+
+class Mistake(Fault):
+    """What is wrong with one key of a section; the loader adds the place."""
+
+    def __init__(self, key: str, text: Text) -> None:
+        super().__init__(text.en, text.zh)
+        self.key = key
+
+
+class Problem(NamedTuple):
+    section: str
+    place: Text
+    cause: Text
+
+    def text(self) -> Text:
+        return self.place + self.cause
+
+
+def place_in(file: str, line: int, section: str = "") -> Text:
+    section = f" [{section}]" if section else ""
+    if not line:
+        return Text(f"{file}{section}: ", f"{file}{section}：")
+    return Text(f"{file} line {line}{section}: ", f"{file} 第 {line} 行{section}：")
+
+
+def read_text(name: str, file: BinaryIO) -> str:
+    data = file.read(MAX_CONFIG + 1)
+    if len(data) > MAX_CONFIG:
+        raise Fault(f"{name} is larger than {human_size(MAX_CONFIG)}.", f"{name} 超过了 {human_size(MAX_CONFIG)}。")
+    try:
+        return data.decode(json.detect_encoding(data))
+    except UnicodeDecodeError as error:
+        place = place_in(name, data.count(b"\n", 0, error.start) + 1)
+        raise Fault(
+            f"{place.en}not UTF-8. Save the file as UTF-8.", f"{place.zh}不是 UTF-8，请另存为 UTF-8。"
+        ) from None
+
+
+def read_config_file(home: str, name: str) -> str:
+    try:
+        with open(os.path.join(home, name), "rb") as file:
+            return read_text(name, file)
+    except FileNotFoundError:
+        return ""
+
+
+def split_lines(text: str) -> List[str]:
+    return re.split(r"\r\n|\r|\n", text)
+
+
+def unquoted(value: str) -> str:
+    value = value.strip()
+    wrapped = len(value) > 1 and QUOTES.get(value[0]) == value[-1] and value[-1] not in value[1:-1]
+    return value[1:-1] if wrapped else value
+
+
+def split_command(text: str) -> List[str]:
+    """Words as a shell would split them, except that a backslash is an ordinary character."""
+    lexer = shlex.shlex(text, posix=True)
+    lexer.whitespace_split, lexer.commenters, lexer.escape = True, "", ""
+    lexer.whitespace += "\u00a0\u3000"
+    try:
+        words = list(lexer)
+    except ValueError:
+        raise Fault("a quote is not closed.", "引号没有闭合。") from None
+    if len(words) == 1 and re.match(r"[\w.-]+ ", words[0]):  # The whole command was put in quotes.
+        return split_command(words[0])
+    return words
+
+
+def parse_dotenv(text: str) -> Tuple[Table, List[Problem]]:
+    values, problems = {}, []
+    for number, line in enumerate(split_lines(text), 1):
+        line = line.strip()
+        if not line or line.startswith("#"):
+            continue
+        name, equals, value = (part.strip() for part in re.sub(r"^(?i:export|set)\s+", "", line).partition("="))
+        quoted = re.fullmatch(r"""("[^"]*"|'[^']*'|“[^”]*”)\s*(?:#.*)?""", value)
+        if not equals or not name.isidentifier():
+            problems.append(Problem("", place_in(".env", number), Text("expected NAME=value.", "应写成 名称=值。")))
+        elif not quoted and value[:1] in QUOTES:
+            problems.append(Problem("", place_in(".env", number), Text("a quote is not closed.", "引号没有闭合。")))
+        else:
+            values[name.upper()] = quoted.group(1)[1:-1] if quoted else re.split(r"\s#", value)[0].rstrip()
+    return values, problems
+
+
+class Ini:
+    """bridge.ini as lines. configparser reads the values; this knows where they stand, for messages and for edits."""
+
+    HEADER = re.compile(r"\[\s*([^\s\]]*)([^\]]*)\]\s*(?:[#;].*)?$")
+    DELIMITERS = ("=", ":", "＝", "：")
+
+    def __init__(self, text: str) -> None:
+        self._newline = "\r\n" if "\r\n" in text or (WINDOWS and not text) else "\n"
+        self.lines = split_lines(text)
+        if not self.lines[-1]:
+            self.lines.pop()
+        self._parse()
+
+    def text(self) -> str:
+        return "".join(line + self._newline for line in self.lines)
+
+    @staticmethod
+    def _key(written: str) -> str:
+        field, dot, name = written.strip().partition(".")
+        return re.sub(r"[-\s]", "_", field.lower()) + dot + name
+
+    def _parse(self) -> None:
+        self.places: Dict[str, Dict[str, int]] = {}  # Line numbers by section and key; the header's key is "".
+        tidy, keys = [], {}
+        for number, line in enumerate(self.lines, 1):
+            line = line.strip()  # Indentation means nothing here, so no value spans lines.
+            header = self.HEADER.match(line)
+            if header:
+                section = " ".join([header.group(1).lower(), *unquoted(header.group(2)).split()])
+                keys = self.places[section] = {"": number}
+                line = f"[{section}]"
+            elif line and line[0] not in "#;":
+                key = self._key(re.split("|".join(self.DELIMITERS), line)[0])
+                line = "?" if line[0] == "[" or not key else line  # A spoiled header must not pass for a key.
+                keys[key or "?"] = number
+            tidy.append(line)
+        parser = configparser.RawConfigParser(delimiters=self.DELIMITERS, default_section="\n")
+        parser.optionxform = self._key  # type: ignore[method-assign,assignment]
+        try:
+            parser.read_file(tidy)
+        except configparser.Error as error:
+            cause = Text("expected [section] or key = value.", "应写成 [段名] 或 键 = 值。")
+            if isinstance(error, (configparser.DuplicateSectionError, configparser.DuplicateOptionError)):
+                cause = Text("this repeats an earlier section or key.", "与前面的段或键重复。")
+            elif isinstance(error, configparser.MissingSectionHeaderError):
+                cause = Text("a [section] line must come first.", "前面缺少 [段名]。")
+            text = place_in("bridge.ini", getattr(error, "lineno", 0) or cast(Any, error).errors[0][0]) + cause
+            raise Fault(text.en, text.zh) from None
+        self.sections = {section: dict(parser.items(section)) for section in parser.sections()}
+
+    def find(self, kind: str, name: str) -> Optional[str]:
+        return next((s for s in self.sections if s.split()[0] == kind and fold(s[len(kind) :]) == fold(name)), None)
+
+    def update(self, section: str, values: Mapping[str, Optional[str]]) -> None:
+        """Set keys of a section, which is added if need be. None removes a key."""
+        if section not in self.places:
+            self.lines += [""] * bool(self.lines and self.lines[-1].strip()) + [f"[{section}]"]
+        places = self.places.get(section, {"": len(self.lines)})
+        lines: List[Optional[str]] = list(self.lines)
+        added = []
+        for key, value in values.items():
+            line = None if value is None else f"{key} = {value}".rstrip()
+            if line and (len(split_lines(line)) > 1 or not re.fullmatch(r"\w[^\s=:＝：]*", key)):
+                raise Fault(f"{key!r} cannot be written on one line.", f"{key!r} 无法写成一行。")
+            if key in places:
+                lines[places[key] - 1] = line
+            else:
+                added.append(line)
+        end = max(places.values())
+        self.lines = [line for line in lines[:end] + added + lines[end:] if line is not None]
+        self._parse()
+
+    def rename(self, section: str, new: str) -> None:
+        index = self.places[section][""] - 1
+        self.lines[index] = f"[{new}]" + self.lines[index].partition("]")[2]
+        self._parse()
+
+    def remove(self, section: str) -> None:
+        """Take out a section's header and keys. Comments stay: they are the user's."""
+        numbers = set(self.places[section].values())
+        if min(numbers) > 1 and not self.lines[min(numbers) - 2].strip():
+            numbers.add(min(numbers) - 1)
+        self.lines = [line for number, line in enumerate(self.lines, 1) if number not in numbers]
+        self._parse()
+
+
+def check_name(name: str) -> str:
+    name = " ".join(unquoted(name).split())
+    if not 0 < len(name) <= MAX_NAME or not name.isprintable() or re.search(r"""[\[\],，"“”]|\$\{|://|^'""", name):
+        raise Fault(
+            f"A name needs 1 to {MAX_NAME} characters, and no brackets, commas, quotes or URL.",
+            f"名称需要 1 到 {MAX_NAME} 个字符，不能含方括号、逗号、引号或网址。",
+        )
+    return name
+
+
+def check_user(name: str) -> str:
+    if fold(name) in (ADMIN, *EVERYONE):
+        raise Fault(f"The name {name} is reserved. Choose another.", f"{name} 是保留名称，请换一个。")
+    return check_name(name)
+
+
+def check_url(url: str, *schemes: str) -> SplitResult:
+    """Split a URL that has one of `schemes` and a host. The message never repeats it, as it may hold a secret."""
+    try:
+        parts = urlsplit(url)
+        if parts.scheme in schemes and parts.hostname and parts.port != 0 and url.isprintable():
+            parts.hostname.encode("ascii" if parts.hostname.isascii() else "idna")
+            return parts
+    except ValueError:
+        pass
+    starts = [scheme + "://" for scheme in schemes]
+    raise Fault(
+        f"The URL must start with {' or '.join(starts)} and name a host.",
+        f"网址必须以 {' 或 '.join(starts)} 开头，并包含主机名。",
+    )
+
+
+def check_endpoint_url(url: str) -> str:
+    """The URL without the quotes and spaces of pasting. Its token is never touched."""
+    url = url.strip("\"'“”‘’<>` \t\r\n\u00a0\u3000\u200b")
+    if re.search(r"/health/?\?key=", url):
+        raise Fault(
+            "This is the relay's health-check URL. Copy the agent's MCP endpoint, which has /mcp/?token=.",
+            "这是健康检查地址。请复制智能体的 MCP 接入点地址（含 /mcp/?token=）。",
+        )
+    path = check_url(url, "wss", "ws").path
+    if path.rstrip("/").endswith("/call"):
+        raise Fault(
+            "This is the caller's URL (/call/). The bridge needs the one with /mcp/.",
+            "这是调用方地址（/call/），桥接需要含 /mcp/ 的那个。",
+        )
+    if path.endswith("/mcp_endpoint/mcp"):
+        raise Fault(
+            "The relay needs a slash before ?token=, as in /mcp/?token=.", "?token= 前面缺少斜杠：/mcp/?token=。"
+        )
+    if " " in url:
+        raise Fault(
+            "The URL has a space in it. Copy it again, and put comments on lines of their own.",
+            "地址中有空格。请重新复制；注释要单独写一行。",
+        )
+    return url
+
+
+def is_plain_header(name: str, value: str) -> bool:
+    return bool(re.fullmatch(r"[\w-]+", name, re.A)) and value.isascii() and value.isprintable()
+
+
+def url_origin(url: SplitResult) -> Tuple[str, str, int]:
+    return url.scheme, url.hostname or "", url.port or (443 if url.scheme in ("https", "wss") else 80)
+
+
+def url_identity(url: str) -> Tuple[str, str]:
+    """Equal for two URLs that would fight over one connection."""
+    parts = urlsplit(url)
+    return str(url_origin(parts)[1:]), dict(parse_qsl(parts.query)).get("token") or f"{parts.path}?{parts.query}"
+
+
+def url_for_display(url: str) -> str:
+    """Scheme and host alone, since a path can be a secret too."""
+    parts = urlsplit(url)
+    return f"{parts.scheme}://{parts.netloc.rpartition('@')[2]}/…"
+
+
+def token_times(url: str) -> Tuple[Optional[float], Optional[float]]:
+    """When the URL's token was issued and when it expires, if it is a JWT that says."""
+    claims: Json = {}
+    with contextlib.suppress(ValueError, IndexError):
+        claims = as_dict(from_json(base64.urlsafe_b64decode(url_identity(url)[1].split(".")[1] + "==")))
+    issued, expires = (
+        value if isinstance(value, (int, float)) and 0 < value < 2**34 else None
+        for value in (claims.get("iat"), claims.get("exp"))
+    )
+    return issued, expires
+
+
+class Config:
+    """Everything that bridge.ini, .env and the environment say, as read at one moment.
+
+    A file that cannot be parsed raises a Fault. A faulty section is listed in `problems` and left out, or stays as it
+    was in `earlier`. A first reading of [bridge], [panel] or [services] loses only its faulty keys.
+    """
+
+    COMMON_VARIABLES = re.compile(r"PATH|HOME|USER\w*|\w*APPDATA|TE?MP\w*|LANG|SYSTEM\w+|PROGRAM\w+|XDG_\w+|DISPLAY")
+    ENDPOINT_VARIABLE = re.compile(r"(?:MCP_ENDPOINT|XIAOZHI_URL)(?:_(\d+))?")
+
+    def __init__(self, home: str, earlier: "Optional[Config]" = None, ini: Optional[Ini] = None) -> None:
+        self.home = home
+        self.data = os.path.join(home, "data")
+        self._dotenv, self.problems = parse_dotenv(read_config_file(home, ".env"))
+        self._used = {"MCP_ENDPOINT", "XIAOZHI_URL"}
+        self._ini = ini or Ini(read_config_file(home, "bridge.ini"))
+        self._taken: Dict[Any, str] = {}
+        self.sections: Dict[str, Any] = {}
+        for name, value in self._dotenv.items():
+            SECRETS.add_setting(name, value)
+        self.implied = self._implied_endpoints()
+        written = {**{kind: {} for kind in SINGLE_SECTIONS}, **self._ini.sections, **self.implied}
+        for section, values in written.items():
+            self._load(section, values, earlier.sections if earlier else {})
+        if earlier and any(problem.section == "?" for problem in self.problems):
+            self.sections = {**earlier.sections, **self.sections}  # A misspelt header is not a removal.
+        self.bridge: Settings = self.sections["bridge"]
+        self.panel: PanelSettings = self.sections["panel"]
+        self.services: Services = self.sections["services"]
+        self.endpoints = self._all(Endpoint)
+        self.agents = self._all(Agent)
+        self.servers = self._all(Server)
+        self.declared = self._all(Declared)
+        self.members: List[Member] = [*self.endpoints, *self.agents]
+        self.language = self.bridge.language or system_language()
+        del self._ini, self._taken
+
+    def path(self, path: str) -> str:
+        return os.path.normpath(os.path.join(self.home, os.path.expanduser(path)))
+
+    def variable(self, name: str) -> str:
+        return os.environ.get(name) or self._dotenv.get(name.upper(), "")
+
+    def access(self) -> Json:
+        """What a caller inherits from [bridge]."""
+        return {field.name: getattr(self.sections["bridge"], field.name) for field in dataclasses.fields(Access)}
+
+    def child_env(self, given: Optional[Table] = None) -> Table:
+        """Our environment without anything that may be a secret, plus what this child is given."""
+        env = {
+            name: value
+            for name, value in os.environ.items()
+            if self.COMMON_VARIABLES.fullmatch(name)
+            or not (
+                name in self._used
+                or Secrets.NAME.search(name)
+                or self.ENDPOINT_VARIABLE.fullmatch(name)
+                or re.search(r"://[^/\s]*@", value)
+                or SECRETS.hide(value) != value
+            )
+        }
+        return {**env, **{name.upper() if WINDOWS else name: value for name, value in (given or {}).items()}}
+
+    def _all(self, kind: Type[T]) -> List[T]:
+        return [section for section in self.sections.values() if isinstance(section, kind)]
+
+    def _implied_endpoints(self) -> Dict[str, Table]:
+        """The sections that MCP_ENDPOINT and XIAOZHI_URL stand for when bridge.ini has no endpoint."""
+        if any(section.split()[0] == "endpoint" for section in self._ini.sections):
+            return {}
+        sections, seen = {}, {""}
+        for name in sorted({*os.environ, *self._dotenv}):
+            match = self.ENDPOINT_VARIABLE.fullmatch(name)
+            if match and self.variable(name) not in seen:
+                seen.add(self.variable(name))
+                section = "endpoint xiaozhi" + (f"-{match.group(1)}" if match.group(1) else "")
+                sections[section + "-b" * (section in sections)] = {"url": f"${{{name}}}"}
+        return sections
+
+    def _report(self, section: str, key: str, cause: Text, known: bool = True) -> None:
+        lines = self._ini.places.get(section, {})
+        place = place_in("bridge.ini" if lines else ".env", lines.get(key) or lines.get("", 0), one_line(section, 70))
+        self.problems.append(Problem(section if known else "?", place, cause))
+
+    def _load(self, section: str, written: Table, earlier: Mapping[str, Any]) -> None:
+        kind, _, name = section.partition(" ")
+        shape = (NAMED_SECTIONS if name else SINGLE_SECTIONS).get(kind)
+        if shape is None:
+            choices = [*SINGLE_SECTIONS, *(f"{known} {name or 'NAME'}" for known in NAMED_SECTIONS)]
+            self._report(section, "", Text("unknown section.", "未知的段。") + nearest(section, choices), known=False)
+            return
+        before = len(self.problems)
+        values: Json = {"section": section, "name": name} if name else {}
+        if issubclass(shape, Member):
+            values.update(self.access(), user=name)
+        implied = {key: f"${{{var}}}" for key, var in SET_BY_VARIABLE.get(kind, {}).items() if self.variable(var)}
+        for key, text in {**written, **{k: v for k, v in implied.items() if not written.get(k)}}.items():
+            try:
+                self._read_key(shape, key, text, values)
+            except Fault as fault:
+                self._report(section, key, Text(f"{clip(key, 24)}: ", f"{clip(key, 24)}：") + fault.text)
+        built = shape(**values)
+        if name and len(self.problems) == before:
+            try:
+                self._check_section(built)
+            except Fault as fault:
+                self._report(section, getattr(fault, "key", ""), fault.text)
+        if len(self.problems) > before:
+            built = earlier.get(section, None if name else built)
+            if isinstance(built, Endpoint) and self._taken.setdefault(url_identity(built.url), section) != section:
+                return
+        if built:
+            self.sections[section] = built
+
+    def _expand(self, text: str) -> str:
+        def value(match: "re.Match[str]") -> str:
+            name = match.group(1)
+            self._used.add(name)
+            if not self.variable(name):
+                raise Fault(f"{name} is not set. Put {name}=... in .env.", f"{name} 未设置。请在 .env 里写 {name}=…。")
+            SECRETS.add_setting(name, self.variable(name))
+            return self.variable(name)
+
+        return VARIABLE.sub(value, text)
+
+    def _read_key(self, shape: Any, key: str, text: str, values: Json) -> None:
+        fields = {field.name: field for field in dataclasses.fields(shape) if field.name not in ("section", "name")}
+        name, dot, item = key.partition(".")
+        field = fields.get(name)
+        if field is None or (field.type == Table) != bool(dot and item):
+            choices = [f"{f.name}.{item or 'NAME'}" if f.type == Table else f.name for f in fields.values()]
+            unknown = Text("unknown key.", "未知的键。") + nearest(key, choices)
+            raise Fault(unknown.en, unknown.zh)
+        if field.type is Command:  # Split first, so that a variable with spaces in it stays one word.
+            words = values[name] = tuple(map(self._expand, split_command(text)))
+            for option, word in zip(("", *words), words):
+                SECRETS.add_setting(*(word.split("=", 1) if word[:1] == "-" and "=" in word else (option, word)))
+            return
+        text = self._expand(unquoted(text))
+        if field.type == Table:
+            values.setdefault(name, {})[item] = text
+            if name in ("env", "header"):
+                SECRETS.add_setting(item, text)
+        elif text or field.type == Words:
+            values[name] = self._check_value(shape, name, self._convert(field, text))
+
+    @staticmethod
+    def _convert(field: "dataclasses.Field[Any]", text: str) -> Any:
+        choices = field.metadata.get("choices")
+        if field.type is bool:
+            if text.lower() not in configparser.RawConfigParser.BOOLEAN_STATES:
+                raise Fault("must be yes or no.", "只能是 yes 或 no。")
+            return configparser.RawConfigParser.BOOLEAN_STATES[text.lower()]
+        if field.type in (int, float):
+            low, high = field.metadata["range"]
+            with contextlib.suppress(ValueError):
+                if low <= float(text) <= high and (field.type is float or float(text).is_integer()):
+                    return int(float(text)) if field.type is int else float(text)
+            raise Fault(f"must be a number from {low} to {high}.", f"必须是 {low} 到 {high} 之间的数字。")
+        words = [text]
+        if field.type == Words:
+            separators = r"[,，、]" if field.name == "accept_from" else r"[,，、\s]"  # Users' names may have spaces.
+            words = [unquoted(word) for word in re.split(separators, text) if word.strip()]
+        if choices:
+            words = [
+                re.sub(r"^streamable[-_]?http$", "http", re.sub(r"^(zh|en)[-_].*", r"\1", w.lower())) for w in words
+            ]
+            if not set(words) <= set(choices):
+                raise Fault(f"must be among: {', '.join(choices)}.", f"只能是：{'、'.join(choices)}。")
+        return tuple(words) if field.type == Words else words[0]
+
+    @staticmethod
+    def _check_value(shape: Any, key: str, value: Any) -> Any:
+        if key == "token":
+            SECRETS.add(value)
+        elif key == "user":
+            return check_user(value)
+        elif shape is Endpoint and key == "url":
+            value = check_endpoint_url(value)
+            SECRETS.add_url(value)
+        elif key in ("url", "webhook") or (shape is Services and value.lower() != "off"):
+            SECRETS.add_url(value)
+            check_url(value, "http", "https")
+        elif shape is Services:
+            return ""
+        try:
+            if key == "listen":
+                PanelSettings(value).address()
+            elif key == "allow":
+                return tuple(str(ipaddress.ip_network(network, strict=False)) for network in value)
+        except ValueError:
+            example = "127.0.0.1:37246" if key == "listen" else "192.168.1.0/24"
+            raise Fault(f"write it like {example}.", f"请写成 {example} 这样的形式。") from None
+        return value
+
+    def _check_section(self, built: Any) -> None:
+        check_name(built.name)
+        claims: List[Tuple[str, Any]] = [("name", (type(built), fold(built.name)))]
+        if isinstance(built, Member):
+            claims.append(("user", fold(check_user(built.user))))
+        if isinstance(built, Endpoint):
+            if not built.url:
+                raise Fault("url is missing.", "缺少 url。")
+            claims.append(("url", url_identity(built.url)))
+        elif isinstance(built, Agent) and built.token:
+            self._taken[("token", self.sections["panel"].token)] = "panel"
+            claims.append(("token", ("token", built.token)))
+        elif isinstance(built, Server):
+            if bool(built.command) == bool(built.url) or (built.url and built.type == "stdio"):
+                raise Fault("needs either command or url.", "command 和 url 必须二选一。")
+            for name, value in built.header.items():
+                if not is_plain_header(name, value):
+                    raise Mistake("header." + name, Text("a header must be plain ASCII.", "请求头只能含 ASCII 字符。"))
+        elif isinstance(built, Declared):
+            self._check_declared(built)
+        for key, claim in claims:
+            if claim in self._taken:
+                other = self._taken[claim]
+                raise Mistake(key, Text(f"[{other}] already has this {key}.", f"[{other}] 已经用了这个 {key}。"))
+        self._taken.update((claim, built.section) for _, claim in claims)
+
+    @staticmethod
+    def _check_declared(tool: Declared) -> None:
+        if not tool.command or set(PLACEHOLDER.findall(tool.command[0])) & set(tool.arg):
+            raise Mistake("command", Text("command must start with a fixed program.", "command 必须以固定的程序开头。"))
+        for name in set(tool.arg) - set(PLACEHOLDER.findall(" ".join(tool.command))):
+            raise Mistake("arg." + name, Text(f"command has no {{{name}}}.", f"command 里没有 {{{name}}}。"))
+        for word in tool.command:
+            if PLACEHOLDER.fullmatch(word) and word[1:-1] not in tool.arg:
+                raise Mistake("command", Text(f"{word} needs arg.{word[1:-1]}.", f"{word} 缺少 arg.{word[1:-1]}。"))
+
+
+class Editor:
+    """Changes to bridge.ini, made under a lock. Use `Editor.open`; a change that would spoil the file is refused."""
+
+    def __init__(self, home: str) -> None:
+        self.ini = Ini(read_config_file(home, "bridge.ini"))
+        self.config = Config(home, ini=self.ini)
+        self._known = {problem.cause.en for problem in self.config.problems}
+
+    @classmethod
+    @contextlib.contextmanager
+    def open(cls, home: str) -> "Iterator[Editor]":
+        with contextlib.closing(FileLock(os.path.join(home, "data", "config.lock"))):
+            editor = cls(home)
+            before = editor.ini.text()
+            yield editor
+            if editor.ini.text() != before:
+                editor.check()
+                write_atomically(os.path.join(home, "bridge.ini"), [editor.ini.text().encode("utf-8")])
+
+    def check(self) -> None:
+        """Raise the first problem that the changes so far have brought."""
+        for problem in Config(self.config.home, ini=self.ini).problems:
+            if problem.cause.en not in self._known:
+                raise Fault(problem.cause.en, problem.cause.zh)
+
+    def endpoint(self, name: str) -> str:
+        """The section of an endpoint, by its name or its user."""
+        self._write_implied()
+        by_user = [endpoint.section for endpoint in self.config.endpoints if fold(endpoint.user) == fold(name)]
+        section = self.ini.find("endpoint", name) or next(iter(by_user), None)
+        if section is None:
+            names = ", ".join(endpoint.name for endpoint in self.config.endpoints) or "-"
+            raise Fault(
+                f"No endpoint is named {name}. There are: {names}",
+                f"没有名为 {name} 的接入点。现有：{names}",
+                "missing",
+            )
+        return section
+
+    def _write_implied(self) -> None:
+        """Endpoints from variables count only while there is no section, so the first edit gives each its own."""
+        for section, values in self.config.implied.items():
+            if section in self.config.sections:
+                self.ini.update(section, values)
+        self.config.implied = {}
+
+    def _free_section(self, kind: str, name: str) -> str:
+        name = check_name(name)
+        if self.ini.find(kind, name):
+            raise Fault(f"[{kind} {name}] already exists.", f"[{kind} {name}] 已经存在。")
+        return f"{kind} {name}"
+
+    def add_endpoint(self, name: str, url: str, user: str, language: str) -> str:
+        self._write_implied()
+        unused = (f"xiaozhi-{number}" for number in itertools.count(1))
+        name = check_name(name or next(free for free in unused if not self.ini.find("endpoint", free)))
+        section = self._free_section("endpoint", name)
+        if not self.config.bridge.language:  # A service starts without the user's locale.
+            self.ini.update("bridge", {"language": language or Text.language})
+        url = url if VARIABLE.fullmatch(url) else check_endpoint_url(url)
+        self.ini.update(section, {"url": url, "user": check_user(user or name)})
+        return name
+
+    def change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> None:
+        section = self.endpoint(name)
+        if url:
+            self.ini.update(section, {"url": check_endpoint_url(url)})
+        if user:
+            self._rename_in_accept_from(section, check_user(user))
+            self.ini.update(section, {"user": check_user(user)})
+        if new_name and fold(section) != fold("endpoint" + new_name):
+            self.ini.update(section, {"user": self.ini.sections[section].get("user") or section.partition(" ")[2]})
+            self.ini.rename(section, self._free_section("endpoint", new_name))
+
+    def _rename_in_accept_from(self, section: str, user: str) -> None:
+        old = fold(self.config.sections[section].user) if section in self.config.sections else ""
+        for agent in self.config.agents:
+            if old in map(fold, agent.accept_from):
+                names = [user if fold(name) == old else name for name in agent.accept_from]
+                self.ini.update(agent.section, {"accept_from": ", ".join(names)})
+
+    def remove_endpoint(self, name: str) -> None:
+        section = self.endpoint(name)
+        self.ini.remove(section)
+        for values in Config(self.config.home, ini=self.ini).implied.values():
+            variable = values["url"][2:-1]
+            raise Fault(
+                f"With no endpoint left, {variable} would supply one. Unset it, or take it out of .env, first.",
+                f"没有接入点时会改用 {variable}。请先从 .env 或环境变量里删掉它。",
+            )
+
+    def remove_upstream(self, name: str) -> None:
+        section = self.ini.find("upstream", name)
+        if section is None:
+            raise Fault(f"No upstream is named {name}.", f"没有名为 {name} 的上游。", "missing")
+        self.ini.remove(section)
+
+    def switch_group(self, group: str, on: bool, endpoint: str = "") -> None:
+        if group not in GROUPS:
+            raise Fault(f"The groups are: {', '.join(GROUPS)}.", f"工具组有：{'、'.join(GROUPS)}。")
+        section = self.endpoint(endpoint) if endpoint else "bridge"
+        access = self.config.sections.get(section, self.config.bridge)
+        for key, wanted in (("enable", on and group in OPT_IN_GROUPS), ("disable", not (on or group in OPT_IN_GROUPS))):
+            groups = [name for name in getattr(access, key) if name != group] + [group] * wanted
+            if set(groups) != set(getattr(access, key)):
+                self.ini.update(section, {key: ", ".join(groups) if groups or endpoint else None})
+
+    def switch_tool(self, pattern: str, on: bool, endpoint: str) -> None:
+        """Let the last word of an endpoint's `tools` decide about one tool or upstream."""
+        section = self.endpoint(endpoint)
+        pattern = re.sub(r"[^\w*.-]", "?", pattern)
+        globs = [g for g in self.config.sections.get(section, Endpoint).tools if g.lstrip("-") != pattern]
+        if not on or globs != ["*"]:
+            globs.append(pattern if on else "-" + pattern)
+        self.ini.update(section, {"tools": ", ".join(globs)})
+
+    def import_json(self, text: str, language: str) -> Tuple[List[str], List[Text]]:
+        """Add the servers and endpoints of another program's JSON. Gives the sections taken, and notes on the rest."""
+        taken, notes = [], []
+        for kind, name, entry in foreign_entries(parse_pasted_json(text)):
+            before = self.ini.text(), self.config.implied
+            try:
+                if kind == "upstream":
+                    notes += self._import_server(name, entry)
+                else:
+                    url = str(entry.get("wss") or entry.get("url") or "")
+                    self.add_endpoint(name, url, str(entry.get("username") or ""), language)
+                self.check()
+                taken.append(list(self.ini.sections)[-1])
+            except Fault as fault:
+                self.ini, self.config.implied = Ini(before[0]), before[1]
+                label = f"{kind} {one_line(name, MAX_NAME)}".strip()
+                notes.append(Text(f"Skipped {label}: ", f"已跳过 {label}：") + fault.text)
+        return taken, notes
+
+    def _import_server(self, name: str, entry: Json) -> List[Text]:
+        values = server_values(entry)
+        self.ini.update(self._free_section("upstream", name), values)
+        unset = [v for v in VARIABLE.findall(" ".join(values.values())) if not self.config.variable(v)]
+        if unset:  # Still taken: it starts as soon as .env has them.
+            problems = Config(self.config.home, ini=self.ini).problems
+            self._known.update(problem.cause.en for problem in problems if " is not set." in problem.cause.en)
+        return [
+            Text(f"{name} needs {v}=... in .env.", f"{name} 需要在 .env 里写 {v}=…。") for v in dict.fromkeys(unset)
+        ]
+
+
+MAX_IMPORTED = 500
+
+
+def parse_pasted_json(text: str) -> Any:
+    """JSON as people paste it: with comments, trailing commas, curly quotes, a code fence, or no outer braces."""
+    extras = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|```\w*|[\u00a0\u3000\ufeff]', re.S)
+    commas = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|,(?=\s*(?:[\]}]|\Z))')
+
+    def blank(match: "re.Match[str]") -> str:  # Spaces in place of what goes, so that errors keep their column.
+        return match.group(1) or re.sub(r"[^\n]", " ", match.group())
+
+    errors = []
+    for attempt in (text, re.sub("[“”]", '"', text)):
+        attempt = commas.sub(blank, extras.sub(blank, "\n".join(split_lines(attempt))))
+        try:
+            return from_json("{" + attempt + "}" if attempt.lstrip().startswith('"') else attempt)
+        except json.JSONDecodeError as error:
+            errors.append((error.lineno, error.colno, error.msg))
+        except ValueError as error:
+            errors.append((1, 1, str(error)))
+    line, column, cause = max(errors)
+    raise Fault(
+        f"Not JSON: line {line}, column {column}: {cause}.", f"不是有效的 JSON：第 {line} 行第 {column} 列：{cause}。"
+    )
+
+
+def plain_keys(value: Any) -> Json:
+    return {re.sub(r"[-_\s]", "", key.lower()): item for key, item in as_dict(value).items()}
+
+
+def foreign_entries(data: Any) -> List[Tuple[str, str, Json]]:
+    """(kind, name, entry) for each endpoint and server in any of the shapes that other programs use."""
+    top = plain_keys(data)
+    top = {**plain_keys(top.get("mcp")), **top}
+    urls = top.get("mcpendpoint") or top.get("mcpendpoints") or top.get("endpoints") or []
+    servers = top.get("mcpservers") or top.get("servers") or ({} if urls else data)
+    listed = [{"wss": url} if isinstance(url, str) else url for url in (urls if isinstance(urls, list) else [urls])]
+    if isinstance(servers, list):
+        listed += servers
+    elif any(isinstance(plain_keys(servers).get(key), str) for key in ("command", "url")):
+        listed.append(servers)
+    elif servers is not data or any(set(plain_keys(item)) & {"command", "url"} for item in top.values()):
+        listed += [{**as_dict(entry), "name": name} for name, entry in as_dict(servers).items()]
+    entries = []
+    for entry in map(plain_keys, listed):
+        name = str(entry.get("name") or entry.get("id") or "")
+        if "wss" in entry or "username" in entry:
+            entries.append(("endpoint", name, entry))
+        else:
+            host = re.findall(r"://(?:[^/]*@)?([\w.-]+)", str(entry.get("url")))
+            entries.append(("upstream", name or next(iter(host), "server"), entry))
+    if not 0 < len(entries) <= MAX_IMPORTED:
+        raise Fault(
+            f"Expected mcpServers, servers, mcpEndpoint or a list of endpoints, with 1 to {MAX_IMPORTED} entries.",
+            f"需要 mcpServers、servers、mcpEndpoint 或接入点列表，条目为 1 到 {MAX_IMPORTED} 个。",
+        )
+    return entries
+
+
+def server_values(entry: Json) -> Table:
+    """The keys of an [upstream] for one entry of `mcpServers`."""
+
+    def text(value: Any) -> str:
+        written = value if isinstance(value, str) else to_json(value)
+        return re.sub(r"\$\{(?:env|input):([^}]+)\}", lambda m: "${" + re.sub(r"\W", "_", m.group(1)) + "}", written)
+
+    def kept(value: Any) -> str:
+        written = text(value)
+        return written if unquoted(written) == written else f"'{written}'" if '"' in written else f'"{written}"'
+
+    entry = {**plain_keys(entry.get("transport")), **entry}
+    kind = fold(str(next((entry[k] for k in ("type", "transport", "transporttype") if entry.get(k)), "")))
+    url = next((entry[key] for key in ("url", "serverurl", "baseurl", "httpurl") if entry.get(key)), None)
+    command, args = entry.get("command"), entry.get("args") or []
+    values = {}
+    if command:
+        words = [text(word) for word in as_list(command)] or [text(command).strip()]
+        if len(words) == 1 and not args and re.match(r"[\w.-]+ ", words[0]):
+            words = split_command(words[0])
+        words += [text(word) for word in args] if isinstance(args, list) else split_command(text(args))
+        values["command"] = " ".join(w if re.fullmatch(r"""[^\s'"]+""", w) else shlex.quote(w) for w in words)
+    elif url:
+        values["url"] = text(url).strip()
+        if kind == "sse":  # Anything else is found out, which also forgives a wrong label.
+            values["type"] = kind
+    for prefix, key in (("env", "env"), ("env", "environment"), ("header", "headers")):
+        values.update((f"{prefix}.{k}", kept(v)) for k, v in as_dict(entry.get(key)).items() if v is not None)
+    if entry.get("cwd"):
+        values["cwd"] = kept(entry["cwd"])
+    switches = [text(entry.get(key)).strip().lower() for key in ("disabled", "enabled", "isactive")]
+    if switches[0] in ("true", "yes", "1") or {"false", "no", "0"} & set(switches[1:]):
+        values["enabled"] = "no"
+    return values
+
+
+class Backoff:
+    """How long to wait before trying a link or an upstream again."""
+
+    FREE_RETRIES = 3  # Something that works and drops is retried at once, but not for ever if it keeps dropping.
+
+    def __init__(self) -> None:
+        self.reset()
+
+    def reset(self) -> None:
+        self._drops = self._failures = 0
+
+    def delay(self, settings: Settings, worked_for: Optional[float] = None) -> float:
+        if worked_for is not None:
+            if worked_for >= settings.stable_after:
+                self.reset()
+            self._drops += 1
+            if self._drops <= self.FREE_RETRIES:
+                return 0
+        self._failures += 1
+        return jittered(min(settings.retry_max, settings.retry_min * 2 ** min(self._failures - 1, 30)))
+
+
+def jittered(seconds: float) -> float:
+    return seconds * (1 - os.urandom(1)[0] / 765)  # Up to a third less.
+
+
+# ======================================================================================================================
+# Network
+# ======================================================================================================================
+# Everything here blocks, and so runs in threads.
+
+USER_AGENT = f"xiaozhi-bridge/{__version__}"
+MAX_REDIRECTS = 5
+Address = Union[ipaddress.IPv4Address, ipaddress.IPv6Address]
+
+
+class Unsent(Fault):
+    """A failure that provably came before the other side could act, so that trying again is safe."""
+
+
+def parse_address(host: str) -> Optional[Address]:
+    """The address that a host stands for without DNS, in any spelling that the system takes, such as 0x7f.1."""
+    with contextlib.suppress(ValueError):
+        address = ipaddress.ip_address(host.partition("%")[0])
+        return getattr(address, "ipv4_mapped", None) or address
+    with contextlib.suppress(OSError, ValueError):
+        return ipaddress.ip_address(socket.inet_aton(host))
+    return None
+
+
+def is_public(address: Address, from_dns: bool = False) -> bool:
+    """Whether an address is out on the internet. A proxy's fake-IP DNS gives 198.18.0.0/15 for names that are."""
+    packed = address.packed
+    if isinstance(address, ipaddress.IPv6Address):
+        nat64 = packed[:12] == b"\x00\x64\xff\x9b" + bytes(8)
+        inner = ipaddress.IPv4Address(packed[12:]) if nat64 else address.ipv4_mapped or address.sixtofour
+        return is_public(inner, from_dns) if inner else address.is_global and packed[0] >> 5 == 1  # 2000::/3
+    if packed[0] == 198 and packed[1] in (18, 19):
+        return from_dns
+    return address.is_global and not address.is_multicast and packed[:3] != b"\xc0\x00\x00"
+
+
+def is_local_host(host: str) -> bool:
+    """Whether a host is on this machine or its LAN, as far as its spelling tells."""
+    address = parse_address(host)
+    if address:
+        return not is_public(address)
+    name = host.rstrip(".")
+    return "." not in name or name.endswith((".localhost", ".local", ".lan", ".home", ".home.arpa", ".internal"))
+
+
+def not_public(host: str) -> Unsent:
+    return Unsent(
+        f"{host} is not a public address. The owner can allow it with: enable lan",
+        f"{host} 不是公网地址。主人可以用 enable lan 命令放行。",
+        "private",
+    )
+
+
+def connection_fault(error: BaseException, host: str) -> Unsent:
+    """Why a connection could not be made, and what to do about it."""
+    if isinstance(error, socket.gaierror):
+        return Unsent(
+            f"DNS cannot find {host}. Check the network and the name.", f"DNS 找不到 {host}，请检查网络和域名。", "dns"
+        )
+    if not isinstance(error, ssl.SSLError):
+        cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
+        return Unsent(f"Cannot connect to {host}: {cause}.", f"无法连接 {host}：{cause}。", "network")
+    code, cause = getattr(error, "verify_code", 0), getattr(error, "verify_message", None) or error.reason
+    if code in (9, 10):  # Not yet valid; expired.
+        now = local_time(time.time())
+        return Unsent(
+            f"TLS: {cause}. This machine's clock says {now}; if that is wrong, set it (NTP).",
+            f"TLS 证书不在有效期内。本机时间是 {now}，如果不对请校准时钟（NTP）。",
+            "clock",
+        )
+    if code in (2, 18, 19, 20, 21):  # No chain to a root that we have.
+        return Unsent(
+            f"TLS: no trusted root for {host}. Install ca-certificates (OpenWrt: ca-bundle), or set ca_file.",
+            f"TLS：没有能验证 {host} 的根证书。请安装 ca-certificates（OpenWrt 为 ca-bundle），或设置 ca_file。",
+            "tls_roots",
+        )
+    return Unsent(f"TLS with {host} failed: {cause}.", f"与 {host} 的 TLS 握手失败：{cause}。", "tls")
+
+
+def basic_credentials(url: SplitResult) -> str:
+    pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
+    return "Basic " + base64.b64encode(pair.encode()).decode()
+
+
+def request_target(url: SplitResult) -> Tuple[str, str]:
+    """The Host header and the path with its query. Only what cannot go on the wire is escaped."""
+    host = url.netloc.rpartition("@")[2]
+    path = quote((url.path or "/") + "?" * bool(url.query) + url.query, safe="!#$%&'()*+,/:;=?@[]^{|}~")
+    return host if host.isascii() else host.encode("idna").decode(), path
+
+
+class Network:
+    """The way out: which proxy, which roots, and which addresses are allowed."""
+
+    def __init__(self, config: Config) -> None:
+        self._tls: Optional[ssl.SSLContext] = None
+        self._lock = threading.Lock()
+        self._roots: object = None
+        self.configure(config)
+
+    def configure(self, config: Config) -> None:
+        self._config = config
+        self._ca_file = config.bridge.ca_file and config.path(config.bridge.ca_file)
+
+    def tls(self) -> ssl.SSLContext:
+        """One context for all, as each holds megabytes of roots. It is made anew when the roots on disk change."""
+        paths = ssl.get_default_verify_paths()
+        roots = [file_stamp(path) for path in (self._ca_file, paths.cafile, paths.capath) if path]
+        with self._lock:
+            if self._tls is None or roots != self._roots:
+                context = ssl.create_default_context()
+                context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 would refuse most home-made roots.
+                try:
+                    if self._ca_file:
+                        context.load_verify_locations(self._ca_file)
+                except OSError as error:
+                    raise Unsent(
+                        f"ca_file cannot be used: {error}", f"ca_file 无法使用：{error}", "tls_roots"
+                    ) from None
+                self._tls, self._roots = context, roots
+            return self._tls
+
+    def _setting(self, name: str) -> str:
+        return self._config.variable(name) or self._config.variable(name.upper())
+
+    def proxy_for(self, url: SplitResult) -> Optional[SplitResult]:
+        proxy = self._setting("https_proxy" if url.scheme in ("https", "wss") else "http_proxy")
+        proxy = proxy or (self._setting("https_proxy") if url.scheme == "ws" else "")
+        _, host, port = url_origin(url)
+        if not proxy or is_local_host(host):
+            return None
+        import urllib.request
+
+        exceptions = {"no": self._setting("no_proxy").replace("*.", ".")}
+        if cast(Any, urllib.request).proxy_bypass_environment(f"{host}:{port}", exceptions):
+            return None
+        proxy = proxy if "://" in proxy else "http://" + proxy
+        SECRETS.add_url(proxy)
+        try:
+            return check_url(proxy, "http")
+        except Fault:
+            raise Unsent(
+                "The proxy must be an HTTP one, such as HTTPS_PROXY=http://127.0.0.1:7890.",
+                "只支持 HTTP 代理，例如 HTTPS_PROXY=http://127.0.0.1:7890。",
+                "proxy",
+            ) from None
+
+    def connect(self, url: SplitResult, timeout: float, guarded: bool = False) -> socket.socket:
+        """A TCP connection that leads to the URL's host: for plain http through a proxy, one to the proxy itself."""
+        scheme, host, port = url_origin(url)
+        proxy = self.proxy_for(url)
+        if proxy is None:
+            return self.dial(host, port, timeout, guarded)
+        if guarded:  # The proxy does the connecting, so the best that we can judge is our own look-up.
+            try:
+                self.resolve(host, port, guarded)
+            except Unsent as fault:
+                if fault.kind != "dns":
+                    raise
+        try:
+            sock = self.dial(*url_origin(proxy)[1:], timeout, False)
+            return sock if scheme == "http" else self._tunnel(sock, proxy, url)
+        except (Unsent, OSError) as error:
+            cause = as_fault(error).text
+            raise Unsent(f"The proxy failed. {cause.en}", f"代理出错。{cause.zh}", "proxy") from None
+
+    @staticmethod
+    def resolve(host: str, port: int, guarded: bool) -> List[Any]:
+        if guarded and is_local_host(host.encode("idna").decode() if not host.isascii() else host):
+            raise not_public(host)
+        try:
+            found = socket.getaddrinfo(host.encode() if host.isascii() else host, port, type=socket.SOCK_STREAM)
+        except OSError as error:
+            raise connection_fault(error, host) from None
+        if guarded:
+            found = [entry for entry in found if is_public(ipaddress.ip_address(entry[4][0]), from_dns=True)]
+            if not found:
+                raise not_public(host)
+        return found
+
+    def dial(self, host: str, port: int, timeout: float, guarded: bool) -> socket.socket:
+        found = self.resolve(host, port, guarded)
+        # Alternate the families and hurry all but the last, so that a dead IPv6 route does not use up the time.
+        families = [[entry for entry in found if (entry[0] == found[0][0]) == first] for first in (True, False)]
+        order = [entry for pair in itertools.zip_longest(*families) for entry in pair if entry][:4]
+        failure = OSError()
+        for entry in order:
+            with contextlib.ExitStack() as unless_connected:
+                try:
+                    sock = unless_connected.enter_context(socket.socket(*entry[:3]))
+                    sock.settimeout(timeout if entry is order[-1] else timeout / 4)
+                    sock.connect(entry[4])
+                except OSError as error:
+                    failure = error
+                    continue
+                if guarded and self._is_neighbour(sock):
+                    raise not_public(host)
+                sock.settimeout(timeout)
+                sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+                unless_connected.pop_all()
+                return sock
+        raise connection_fault(failure, host)
+
+    @staticmethod
+    def _is_neighbour(sock: socket.socket) -> bool:
+        """Whether a public address is really this machine (a router's WAN side) or on its IPv6 LAN."""
+        ours, theirs = (ipaddress.ip_address(name[0]).packed[:8] for name in (sock.getsockname(), sock.getpeername()))
+        return ours == theirs
+
+    @staticmethod
+    def _tunnel(sock: socket.socket, proxy: SplitResult, url: SplitResult) -> socket.socket:
+        import http.client
+
+        target = request_target(url)[0] + ("" if url.port else f":{url_origin(url)[2]}")
+        login = f"Proxy-Authorization: {basic_credentials(proxy)}\r\n" if proxy.username else ""
+        with contextlib.ExitStack() as unless_open, http.client.HTTPResponse(sock, method="CONNECT") as response:
+            unless_open.enter_context(sock)
+            sock.sendall(f"CONNECT {target} HTTP/1.1\r\nHost: {target}\r\n{login}\r\n".encode())
+            with contextlib.suppress(http.client.HTTPException):
+                response.begin()
+            if response.status != 200:
+                raise Unsent(
+                    f"It answered {response.status}. Check HTTPS_PROXY and its password.",
+                    f"它返回了 {response.status}，请检查 HTTPS_PROXY 及其密码。",
+                )
+            unless_open.pop_all()
+        return sock
+
+
+class Tether:
+    """Lets the loop cut off the request that a thread is blocked in."""
+
+    def __init__(self) -> None:
+        self.is_cut = False
+        self._sock: Optional[socket.socket] = None
+        self._lock = threading.Lock()
+
+    def hold(self, sock: Optional[socket.socket]) -> None:
+        with self._lock:
+            self._sock = sock
+        if sock and self.is_cut:
+            raise Fault("Cancelled.", "已取消。")
+
+    def hurry(self, seconds: float) -> None:
+        if self._sock:
+            self._sock.settimeout(seconds)
+
+    def cut(self) -> None:
+        with self._lock, contextlib.suppress(OSError):
+            self.is_cut = True
+            if self._sock:
+                socket.socket.shutdown(self._sock, socket.SHUT_RDWR)
+
+
+class Http:
+    """An HTTP client for one site. Its credentials go to that origin alone, and its connections are reused."""
+
+    # Common servers drop an idle connection after 5 s. A request that crossed the drop could not safely be repeated.
+    REUSE_SECONDS = 4
+    MAX_IDLE = 16
+
+    def __init__(self, network: Network, url: str, trusted: bool = True, guarded: bool = False) -> None:
+        """With `guarded`, only public addresses are reached, except the site itself if it is `trusted`."""
+        self.url = url
+        self.credentials: Table = {}
+        self._network = network
+        self._guarded = guarded
+        self._trusted = trusted
+        site = check_url(url, "http", "https")
+        self._origin = url_origin(site)
+        self._idle: Deque[Tuple[float, http.client.HTTPConnection]] = collections.deque()
+        self._closed = False
+        if site.username:
+            self.credentials["Authorization"] = basic_credentials(site)
+
+    def close(self) -> None:
+        self._closed = True
+        with contextlib.suppress(IndexError):
+            while True:
+                self._idle.pop()[1].close()
+
+    def _reusable(self) -> "Optional[http.client.HTTPConnection]":
+        with contextlib.suppress(IndexError):
+            while True:
+                since, connection = self._idle.pop()
+                if time.monotonic() - since < self.REUSE_SECONDS and not is_readable(connection.sock):
+                    return connection
+                connection.close()
+        return None
+
+    def _connect(self, url: SplitResult, at_home: bool, timeout: float) -> "http.client.HTTPConnection":
+        import http.client
+
+        _, host, port = url_origin(url)
+        sock = self._network.connect(url, min(timeout, 10), self._guarded and not (at_home and self._trusted))
+        try:
+            if url.scheme == "https":
+                sock = self._network.tls().wrap_socket(sock, server_hostname=host)
+        except (OSError, ValueError) as error:
+            raise connection_fault(error, host) from None
+        connection = http.client.HTTPConnection("unused", port)
+        connection.sock, connection.auto_open = sock, 0
+        return connection
+
+    @contextlib.contextmanager
+    def _exchange(
+        self, method: str, url: SplitResult, headers: Table, body: Optional[bytes], timeout: float, tether: Tether
+    ) -> "Iterator[http.client.HTTPResponse]":
+        import http.client
+
+        at_home = url_origin(url) == self._origin
+        host, path = request_target(url)
+        headers = {"Host": host, "User-Agent": USER_AGENT, **(self.credentials if at_home else {}), **headers}
+        proxy = self._network.proxy_for(url) if url.scheme == "http" else None
+        if proxy:
+            path = f"http://{host}{path}"
+            if proxy.username:
+                headers["Proxy-Authorization"] = basic_credentials(proxy)
+        connection = (self._reusable() if at_home else None) or self._connect(url, at_home, timeout)
+        keep = False
+        try:
+            tether.hold(connection.sock)
+            connection.sock.settimeout(timeout)
+            connection.request(method, path, body, {name.title(): value for name, value in headers.items()})
+            with connection.getresponse() as response:
+                yield response
+                keep = at_home and (response.isclosed() or response.length == 0) and not response.will_close
+        except (OSError, http.client.HTTPException) as error:
+            cause = one_line(str(error) or type(error).__name__, 100)
+            raise Fault(
+                f"The connection to {host} broke: {cause}.", f"与 {host} 的连接中断：{cause}。", "cut"
+            ) from None
+        finally:
+            tether.hold(None)
+            if keep and not (self._closed or tether.is_cut) and len(self._idle) < self.MAX_IDLE:
+                self._idle.append((time.monotonic(), connection))
+            else:
+                connection.close()
+
+    @contextlib.contextmanager
+    def request(
+        self, method: str, url: str, headers: Table, body: Optional[bytes], timeout: float, tether: Tether
+    ) -> "Iterator[http.client.HTTPResponse]":
+        """The response after redirects. Its `url` says where it came from."""
+        for _ in range(MAX_REDIRECTS + 1):
+            with self._exchange(method, check_url(url, "http", "https"), headers, body, timeout, tether) as response:
+                location = response.getheader("Location")
+                if response.status not in (301, 302, 303, 307, 308) or not location:
+                    response.url = url
+                    yield response
+                    return
+                response.read(CHUNK)
+            url = urljoin(url, quote(location.encode("latin-1", "replace"), safe="!#$%&'()*+,/:;=?@[]~"))
+            if response.status in ((302, 303) if self._trusted else (301, 302, 303)) and method != "HEAD":
+                method, body = "GET", None
+        raise Fault("Too many redirects.", "重定向次数过多。")
+
+
+def is_readable(sock: socket.socket) -> bool:
+    if sys.platform == "win32":
+        return bool(select.select([sock], [], [], 0)[0])
+    poll = select.poll()  # select() fails on descriptors above 1023.
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+class Download(NamedTuple):
+    status: int
+    url: str
+    headers: "http.client.HTTPMessage"
+    body: bytes
+    complete: bool
+
+
+MAX_DOWNLOAD = 4 * MB  # After unpacking. Search pages reach half a megabyte.
+
+
+async def download(
+    site: Http, method: str = "GET", headers: Optional[Table] = None, body: Optional[bytes] = None, timeout: float = 15
+) -> Download:
+    """One request, bounded in size and in total time however the server behaves."""
+    tether = Tether()
+
+    def fetch() -> Download:
+        import zlib
+
+        with site.request(method, site.url, headers or {}, body, timeout, tether) as response:
+            data = response.read(MAX_DOWNLOAD + 1)
+            complete = len(data) <= MAX_DOWNLOAD and not response.length
+        if data and response.getheader("Content-Encoding", "").lower() in ("gzip", "deflate"):
+            try:
+                data = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, MAX_DOWNLOAD + 1)
+            except zlib.error:
+                raise Fault("The server's compressed reply is damaged.", "服务器返回的压缩数据已损坏。") from None
+        complete = complete and len(data) <= MAX_DOWNLOAD
+        return Download(response.status, response.url, response.headers, data[:MAX_DOWNLOAD], complete)
+
+    try:
+        return await within(timeout, in_thread(fetch))
+    finally:
+        tether.cut()
+        site.close()
+
+
+def too_long() -> Fault:
+    size = human_size(MAX_MESSAGE)
+    return Fault(f"A message is larger than {size}.", f"消息超过了 {size}。")
+
+
+class EventStream:
+    """Server-sent events (WHATWG HTML, 9.2.6), without I/O. `last_id` and `retry` outlive a connection."""
+
+    def __init__(self) -> None:
+        self.last_id = ""
+        self.retry = 1.0
+        self.restart()
+
+    def restart(self) -> None:
+        self._lines = Lines(MAX_MESSAGE)
+        self._after_cr = False
+        self._name, self._id = b"", self.last_id
+        self._data = bytearray()
+
+    def feed(self, chunk: bytes) -> Iterator[Tuple[str, bytes]]:
+        """(name, data) of each event that this chunk completes."""
+        skip, self._after_cr = self._after_cr and chunk[:1] == b"\n", chunk[-1:] == b"\r"
+        for line in self._lines.feed(chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
+            if len(line) + len(self._data) > MAX_MESSAGE:
+                raise too_long()
+            field, _, value = line.lstrip(codecs.BOM_UTF8).partition(b":")
+            value = value[value[:1] == b" " :]
+            if not line:
+                name, data = self._name or b"message", bytes(self._data[:-1])
+                self._name, self._data, self.last_id = b"", bytearray(), self._id
+                if data:
+                    yield name.decode("utf-8", "replace"), data
+            elif field == b"data":
+                self._data += value + b"\n"
+            elif field == b"event":
+                self._name = value
+            elif field == b"id" and b"\0" not in value:
+                self._id = value.decode("latin-1")
+            elif field == b"retry" and value.isdigit():
+                self.retry = min(int(value[:9]) / 1000, 60)
+
+    def read(self, response: "http.client.HTTPResponse") -> Iterator[Tuple[str, bytes]]:
+        self.restart()
+        for chunk in iter(lambda: response.read1(CHUNK), b""):
+            yield from self.feed(chunk)
+
+
+# ======================================================================================================================
+# WebSocket
+# ======================================================================================================================
+
+CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10  # RFC 6455, 5.2
+NORMAL_CLOSURE, PROTOCOL_ERROR, NO_STATUS, ABNORMAL_CLOSURE = 1000, 1002, 1005, 1006  # 7.4.1
+INVALID_DATA, POLICY_VIOLATION, MESSAGE_TOO_BIG = 1007, 1008, 1009
+HANDSHAKE_GUID = b"258EAFA5-E914-47DA-95CA-C5AB0DC85B11"
+
+
+class Closed(NamedTuple):
+    code: int
+    reason: str
+    clean: bool  # The peer's close frame arrived, so it knows that the connection is over.
+
+
+class FrameError(Exception):
+    def __init__(self, code: int, reason: str) -> None:
+        super().__init__(reason)
+        self.code = code
+
+
+def encode_frame(opcode: int, payload: bytes) -> bytes:
+    """One final frame, masked as a client's must be (5.3). The XOR is done on one big integer, in C."""
+    size = len(payload)
+    if size < 126:
+        head = bytes((0x80 | opcode, 0x80 | size))
+    elif size < 65536:
+        head = struct.pack("!BBH", 0x80 | opcode, 0xFE, size)
+    else:
+        head = struct.pack("!BBQ", 0x80 | opcode, 0xFF, size)
+    key = os.urandom(4)
+    masked = int.from_bytes(payload, "little") ^ int.from_bytes((key * (size // 4 + 1))[:size], "little")
+    return head + key + masked.to_bytes(size, "little")
+
+
+def decode_close(payload: bytes) -> Closed:
+    if not payload:
+        return Closed(NO_STATUS, "", True)
+    code = int.from_bytes(payload[:2], "big")
+    if len(payload) < 2 or not (1000 <= code <= 1003 or 1007 <= code <= 1014 or 3000 <= code <= 4999):
+        raise FrameError(PROTOCOL_ERROR, "invalid close code")
+    return Closed(code, payload[2:].decode("utf-8"), True)
+
+
+class FrameDecoder:
+    """Turns a server's bytes into whole messages and control frames."""
+
+    def __init__(self, limit: int = MAX_MESSAGE) -> None:
+        self._limit = limit
+        self._buffer = bytearray()
+        self._fragments = bytearray()
+        self._fragmented = CONTINUATION  # The opcode of the message under way, if there is one.
+        self._utf8 = codecs.getincrementaldecoder("utf-8")()
+
+    def feed(self, data: bytes) -> Iterator[Tuple[int, Any]]:
+        """(opcode, content): a str for TEXT, a Closed for CLOSE, otherwise bytes. Raises FrameError."""
+        buffer = self._buffer
+        buffer += data
+        while len(buffer) >= 2:
+            first, size, start = buffer[0], buffer[1], 2
+            if size in (126, 127):
+                start = 4 if size == 126 else 10
+                if len(buffer) < start:
+                    return
+                size = int.from_bytes(buffer[2:start], "big")
+            whole_text = first == 0x80 | TEXT and not self._fragmented
+            if not whole_text or buffer[1] > 127 or size > self._limit:
+                self._check_header(first, buffer[1], size)
+            if len(buffer) < start + size:
+                return
+            payload = buffer[start : start + size]
+            del buffer[: start + size]
+            try:
+                event = (TEXT, payload.decode("utf-8")) if whole_text else self._assemble(first, bytes(payload))
+            except UnicodeDecodeError:
+                raise FrameError(INVALID_DATA, "invalid UTF-8") from None
+            if event:
+                yield event
+
+    def _check_header(self, first: int, second: int, size: int) -> None:
+        opcode = first & 0x0F
+        if first & 0x70 or second & 0x80 or opcode not in (CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG):
+            raise FrameError(PROTOCOL_ERROR, "reserved bit, unknown opcode or masked frame")
+        if opcode >= CLOSE:
+            if size > 125 or not first & 0x80:
+                raise FrameError(PROTOCOL_ERROR, "long or fragmented control frame")
+        elif (opcode == CONTINUATION) != bool(self._fragmented):
+            raise FrameError(PROTOCOL_ERROR, "fragment out of order")
+        elif size + len(self._fragments) > self._limit:
+            raise FrameError(MESSAGE_TOO_BIG, f"message larger than {self._limit} bytes")
+
+    def _assemble(self, first: int, payload: bytes) -> Optional[Tuple[int, Any]]:
+        opcode, final = first & 0x0F, first >= 0x80
+        if opcode >= CLOSE:
+            return opcode, decode_close(payload) if opcode == CLOSE else payload
+        opcode = self._fragmented = self._fragmented or opcode
+        if opcode == TEXT:
+            self._utf8.decode(payload, final)  # Fail at the first bad fragment (8.1).
+        self._fragments += payload
+        if not final:
+            return None
+        message, self._fragments, self._fragmented = self._fragments, bytearray(), CONTINUATION
+        return opcode, message.decode("utf-8") if opcode == TEXT else bytes(message)
+
+
+def check_handshake(head: bytes, key: bytes) -> None:
+    """Raise unless this is the server's agreement (4.1) to the handshake that we sent with `key`."""
+    first, *lines = head.decode("latin-1").split("\r\n")
+    status = (first.split() + ["", ""])[1]
+    if status in ("400", "401", "403"):
+        raise Fault(f"The token was refused (HTTP {status}).", f"令牌被拒绝（HTTP {status}）。", "token")
+    if status != "101":
+        first = one_line(first, 60)
+        raise Fault(f"The server answered {first}, not a WebSocket.", f"服务器返回 {first}，不是 WebSocket。", "server")
+    headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
+    if (
+        headers.get("upgrade", "").lower() != "websocket"
+        or "upgrade" not in re.split(r"[,\s]+", headers.get("connection", "").lower())
+        or headers.get("sec-websocket-accept") != base64.b64encode(hashlib.sha1(key + HANDSHAKE_GUID).digest()).decode()
+        or headers.get("sec-websocket-extensions")
+        or headers.get("sec-websocket-protocol")
+    ):
+        raise Fault("The server's WebSocket handshake is wrong.", "服务器的 WebSocket 握手不正确。", "server")
+
+
+class WebSocket:
+    """One client connection. `serve` reads until it ends; everything else may be called at any time."""
+
+    CLOSE_SECONDS = 2
+
+    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        self.largest_sent = 0
+        self.closing = False
+        self.closed_by_us = False  # We began the closing handshake, with no fault on either side.
+        self._reader = reader
+        self._writer = writer
+        self._out = Batch(self._write)
+        self._pong = Flag()
+        self._abort_timer: Optional[asyncio.TimerHandle] = None
+        self._why = "connection lost"
+
+    @classmethod
+    async def connect(cls, url: str, network: Network, timeout: float) -> "WebSocket":
+        parts = urlsplit(url)
+        try:
+            return await within(timeout * 2, cls._open(parts, network, timeout))
+        except (OSError, EOFError, UnicodeError, asyncio.LimitOverrunError) as error:
+            raise connection_fault(error, parts.hostname or "") from None
+
+    @classmethod
+    async def _open(cls, url: SplitResult, network: Network, timeout: float) -> "WebSocket":
+        def dial() -> Tuple[Optional[ssl.SSLContext], socket.socket]:
+            return network.tls() if url.scheme == "wss" else None, network.connect(url, timeout)
+
+        tls, sock = await in_thread(dial)
+        if tls:  # asyncio keeps a buffer of this size for each connection, by default 256 KB. A TLS record is 16 KB.
+            cast(Any, asyncio).sslproto.SSLProtocol.max_size = 17 * KB
+        reader, writer = await asyncio.open_connection(sock=sock, ssl=tls, server_hostname=tls and url.hostname)
+        limit_reads(writer.transport)
+        key = base64.b64encode(os.urandom(16))
+        host, path = request_target(url)
+        login = f"Authorization: {basic_credentials(url)}\r\n" if url.username else ""
+        try:
+            writer.write(
+                f"GET {path} HTTP/1.1\r\nHost: {host}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n{login}"
+                f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\n"
+                f"User-Agent: {USER_AGENT}\r\n\r\n".encode()
+            )
+            check_handshake(await reader.readuntil(b"\r\n\r\n"), key)
+        except BaseException:
+            writer.transport.abort()
+            raise
+        return cls(reader, writer)
+
+    def _write(self, data: bytes) -> None:
+        if not self._writer.transport.is_closing():
+            self._writer.transport.write(data)
+
+    def send(self, payload: bytes, opcode: int = TEXT) -> None:
+        if not self.closing:
+            if len(payload) > self.largest_sent:
+                self.largest_sent = len(payload)
+            self._out.add(encode_frame(opcode, payload))
+
+    async def ping(self, timeout: float) -> bool:
+        """Whether the peer answers. If not, the connection is ended."""
+        self._pong.clear()
+        self.send(os.urandom(4), PING)
+        if not await self._pong.wait(timeout):
+            self.abort("no answer to ping")
+        return self._pong.is_set
+
+    def close(self) -> None:
+        self.closed_by_us |= not self.closing
+        self._send_close(NORMAL_CLOSURE)
+
+    def _send_close(self, code: int) -> None:
+        """After the closing handshake the server drops TCP (7.1.1), or soon we do."""
+        if not self.closing:
+            self.send(b"" if code == NO_STATUS else code.to_bytes(2, "big"), CLOSE)
+            self.closing = True
+            self._out.flush()
+            self._abort_timer = asyncio.get_running_loop().call_later(self.CLOSE_SECONDS, self.abort, "no close frame")
+
+    def abort(self, why: str) -> None:
+        self._why = why
+        self.closing = True
+        with contextlib.suppress(AttributeError):  # A TLS transport that has already lost its connection.
+            self._writer.transport.abort()
+
+    async def serve(self, on_message: Callable[[Any], object]) -> Closed:
+        """Give each message, a str or bytes, to `on_message` until the connection ends, and say how it ended."""
+        closed = None
+        try:
+            with contextlib.suppress(OSError):
+                try:
+                    closed = await self._read_messages(on_message)
+                except FrameError as error:
+                    closed = Closed(error.code, f"bad frame from the server: {error}", False)
+                if closed:
+                    self._send_close(closed.code)
+                    while await self._reader.read(CHUNK):
+                        pass
+            return closed or Closed(ABNORMAL_CLOSURE, self._why, False)
+        finally:
+            if self._abort_timer:
+                self._abort_timer.cancel()
+            self.abort(self._why)
+
+    async def _read_messages(self, on_message: Callable[[Any], object]) -> Optional[Closed]:
+        decoder = FrameDecoder()
+        transport = self._writer.transport
+        while True:
+            data = await self._reader.read(CHUNK)
+            if not data:
+                return None
+            for opcode, content in decoder.feed(data):
+                if opcode < CLOSE:
+                    if not self.closing:  # A call that can no longer be answered must not run.
+                        on_message(content)
+                elif opcode == PING:
+                    self.send(content, PONG)
+                elif opcode == PONG:
+                    self._pong.set()
+                else:
+                    return cast(Closed, content)
+            self._out.flush()
+            if not transport.is_closing() and transport.get_write_buffer_size():
+                await self._writer.drain()  # Take no more from a peer that does not read our answers.
+
+
+# ======================================================================================================================
+# Tools
+# ======================================================================================================================
+# A result is what MCP says it is: {"content": [...], "isError": ...}.
+
+VOICE, AGENT, OWNER = "voice", "agent", "owner"  # The doors: Xiaozhi; stdio and /mcp; the panel and the command line.
+OWN = "[bridge]"  # The group of find_tools, call_tool and get_result, which `tools =` cannot take away.
+MAX_ARGUMENT = 1_000_000  # Characters in one argument of a built-in or declared tool.
+MAX_TOOL_NAME = 64
+MAX_SCHEMA_NODES = 2000  # After $ref is inlined, which can double a schema at each level.
+MAX_SCHEMA_DEPTH = 16
+# Characters kept of a tool's description and of an argument's, at each step of shortening a list.
+PROSE_LEVELS = ((4000, 1000), (300, 120), (120, 50), (60, 24))
+
+
+def text_result(text: str) -> Json:
+    return {"content": [{"type": "text", "text": text}]}
+
+
+def error_result(error: BaseException) -> Json:
+    return {**text_result(str(as_fault(error))), "isError": True}
+
+
+def flatten(result: Json) -> str:
+    """All of a result as one text, for those who can take nothing else."""
+    content, structured = as_list(result.get("content")), result.get("structuredContent")
+    texts = [describe_item(item) for item in content]
+    if structured is not None:  # Servers are told to repeat it as text, and some wrap their text in it.
+        bare = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
+        if bare not in (texts, content) and bare not in texts:
+            parsed = [json_or(text, text) for text in texts]
+            if structured not in parsed and bare not in parsed and bare != parsed:
+                texts.append(to_json(structured))
+    return "\n".join(texts) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
+
+
+def describe_item(item: Any) -> str:
+    if not isinstance(item, dict):
+        return item if isinstance(item, str) else to_json(item)
+    body = item.get("resource") or item
+    if isinstance(as_dict(body).get("text"), str):
+        return cast(str, body["text"])
+    if item.get("type") not in ("image", "audio", "resource", "resource_link"):
+        return to_json({key: value for key, value in item.items() if key not in ("data", "blob")})
+    body = as_dict(body)
+    facts = [clip(str(body[key]), 300) for key in ("name", "description", "uri", "mimeType") if body.get(key)]
+    encoded = body.get("data") or body.get("blob")
+    if encoded:
+        facts += [human_size(len(str(encoded)) * 3 // 4), tr("cannot be shown here", "无法在此显示")]
+    return f"[{item['type']}: {', '.join(facts)}]"
+
+
+class PlainSchema:
+    """Rewrites a schema for models that see only its top level's type, properties and required: no $ref is left."""
+
+    MAPS = ("properties", "patternProperties", "dependentSchemas")
+    NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not", "if", "then", "else")
+    NESTED += ("propertyNames", "contains", "additionalItems", "unevaluatedProperties")  # type: ignore[assignment]
+    DROPPED = ("$defs", "definitions", "$schema", "$id", "$ref", "$comment", "x-mcp-header")
+
+    def __init__(self, root: Json, level: int) -> None:
+        self._root = root
+        self._prose = PROSE_LEVELS[level][1]
+        self._dropped = self.DROPPED + (("title", "examples") if level else ())
+        self._nodes = 0
+
+    def build(self) -> Json:
+        schema = self._node(self._root, ("#",), 0)
+        properties, required = as_dict(schema.get("properties")), as_list(schema.get("required"))
+        for key in ("allOf", "anyOf", "oneOf"):
+            for branch in map(as_dict, as_list(schema.pop(key, None))):
+                properties = {**as_dict(branch.get("properties")), **properties}
+                required = required + as_list(branch.get("required")) * (key == "allOf")
+        schema.update(type="object", properties=properties)
+        schema["required"] = list(dict.fromkeys(name for name in required if isinstance(name, str)))
+        return {key: value for key, value in schema.items() if key != "required" or value}
+
+    def _target(self, reference: str) -> Json:
+        node: Any = self._root if reference.startswith("#/") else None
+        for step in unquote(reference).split("/")[1:]:
+            node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else as_dict(node)
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        return as_dict(node)
+
+    def _node(self, node: Any, trail: Words, depth: int) -> Json:
+        self._nodes += 1
+        if not isinstance(node, dict) or depth > MAX_SCHEMA_DEPTH:
+            return {}
+        reference = node.get("$ref")
+        if isinstance(reference, str):
+            target = self._target(reference)
+            beside = {key: value for key, value in node.items() if key != "$ref"}
+            if reference in trail or self._nodes > MAX_SCHEMA_NODES:  # A cycle, or too much: keep its type alone.
+                target = {"type": target.get("type", "object")}
+            return self._node({**target, **beside}, (*trail, reference), depth + 1)
+        plain: Json = {}
+        for key, value in node.items():
+            if key in self.MAPS:
+                plain[key] = {name: self._node(item, trail, depth + 1) for name, item in as_dict(value).items()}
+            elif key in self.NESTED and isinstance(value, list):
+                plain[key] = [self._node(item, trail, depth + 1) for item in value]
+            elif key in self.NESTED and isinstance(value, dict):
+                plain[key] = self._node(value, trail, depth + 1)
+            elif key == "description":
+                plain[key] = shorten(str(value), self._prose)
+            elif key not in self._dropped and (key != "required" or isinstance(value, list)):
+                plain[key] = value
+        return plain
+
+
+def shorten(prose: str, length: int) -> str:
+    """Cut at the end of a sentence where there is one near enough."""
+    if len(prose) <= length:
+        return prose
+    prose = clip(" ".join(prose[: length * 4].split()), length)
+    sentences = re.match(r".*(?:[。！？]|[.!?](?= ))", prose)
+    return sentences.group() if sentences and sentences.end() > length // 3 else prose
+
+
+def ascii_name(name: str) -> str:
+    return re.sub(r"[^A-Za-z0-9_-]+", "_", name)
+
+
+def hashed_name(name: str, identity: str) -> str:
+    """A name that is unique to `identity`, for when making it ASCII or short has lost what set it apart."""
+    return f"{ascii_name(name).strip('_')[: MAX_TOOL_NAME - 7] or 'tool'}_{digest(identity, 6)}"
+
+
+class Caller:
+    """Who is calling, through which door, and what their tools may reach."""
+
+    def __init__(self, member: Member, door: str, world: "World") -> None:
+        self.member = member
+        self.door = door
+        self.world = world
+        self.gone = False  # No answer can reach them any more.
+        self.patient = True  # They can wait for something to arrive.
+
+    def room(self) -> int:
+        """Bytes of text that one answer can carry whole."""
+        return MB
+
+
+class World:
+    """What all callers share. The hub fills it in."""
+
+    config: Config
+    network: Network
+    post: "PostOffice"
+    notes: "Journal"
+    upstreams: "Dict[str, Upstream]"
+    engines: "Dict[str, Engine]"
+
+
+class Call:
+    """One call on its way. The tool reports through `finish`, exactly once, and may offer a way to cancel."""
+
+    __slots__ = ("arguments", "caller", "cancel", "on_progress")
+
+    def __init__(self, caller: Caller, arguments: Json) -> None:
+        self.caller = caller
+        self.arguments = arguments
+        self.cancel: Optional[Callable[[], object]] = None
+        self.on_progress: Optional[Callable[[Json], None]] = None
+
+    def finish(self, result: Json) -> None:
+        raise NotImplementedError
+
+    def finish_with(self, value: Union[str, Json]) -> None:
+        self.finish(text_result(value) if isinstance(value, str) else value)
+
+    def finish_later(self, future: "asyncio.Future[Any]") -> None:
+        def on_done(_: object) -> None:
+            error = Fault("Cancelled.", "已取消。") if future.cancelled() else future.exception()
+            self.finish_with(error_result(error) if error else future.result())
+
+        self.cancel = future.cancel
+        future.add_done_callback(on_done)
+
+
+class Tool:
+    """A tool under the name that callers see."""
+
+    pinned = False  # Never put behind the search.
+    rare = False  # Among the first to go behind the search when a list is too long.
+
+    def __init__(self, name: str, group: str, definition: Json, keywords: str = "") -> None:
+        self.name = name
+        self.group = group
+        self.definition = definition
+        self.description = str(definition.get("description") or definition.get("title") or "")
+        self.keywords = keywords
+        self._entries: Dict[int, bytes] = {}
+
+    def start(self, call: Call) -> None:
+        raise NotImplementedError
+
+    def plain(self, level: int = 0, preface: str = "") -> Json:
+        """The entry for a Xiaozhi list."""
+        return {
+            "name": self.name,
+            "description": preface + shorten(self.description, PROSE_LEVELS[level][0]),
+            "inputSchema": PlainSchema(as_dict(self.definition.get("inputSchema")), level).build(),
+        }
+
+    def entry(self, level: int, preface: str = "") -> bytes:
+        if preface:
+            return json_bytes(self.plain(level, preface))
+        if level not in self._entries:
+            self._entries[level] = json_bytes(SECRETS.hide_within(self.plain(level)))
+        return self._entries[level]
+
+    def whole(self, preface: str = "") -> Json:
+        """The entry for an agent, who gets the schema as its author wrote it, mended only if it is unusable."""
+        schema = as_dict(self.definition.get("inputSchema"))
+        properties = schema.get("properties", {})
+        usable = schema.get("type") == "object" and isinstance(schema.get("required", []), list)
+        if not (usable and isinstance(properties, dict) and all(isinstance(p, dict) for p in properties.values())):
+            schema = self.plain()["inputSchema"]
+        entry = {**self.definition, "name": self.name, "description": preface + self.description, "inputSchema": schema}
+        return cast(Json, SECRETS.hide_within(entry))
+
+
+class Arg(NamedTuple):
+    """What a parameter's annotation cannot say."""
+
+    hint: Optional[Text] = None
+    low: Optional[float] = None
+    high: Optional[float] = None
+    agents_only: bool = False
+
+
+def hint(en: str, zh: str) -> Arg:
+    return Arg(Text(en, zh))
+
+
+def between(low: float, high: float) -> Arg:
+    return Arg(low=low, high=high)
+
+
+class Parameter(NamedTuple):
+    keyword: str
+    kind: Any  # str, int, float, bool or dict
+    choices: Words
+    default: Any
+    arg: Arg
+
+    def schema(self) -> Json:
+        kinds = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
+        schema = {
+            "type": kinds[self.kind],
+            "description": self.arg.hint and str(self.arg.hint),
+            "enum": list(self.choices),
+            "maximum": self.arg.high,
+            "default": None if self.default is inspect.Parameter.empty else self.default,
+        }
+        return {key: value for key, value in schema.items() if value}
+
+    def coerce(self, value: Any) -> Any:
+        """The value as our type, taking what models really send. Raises ValueError."""
+        if self.kind is str:
+            value = value if isinstance(value, str) else to_json(value)
+            if self.choices:
+                return self.choices[
+                    [fold(c).replace("-", "") for c in self.choices].index(fold(value).replace("-", ""))
+                ]
+            if len(value) <= MAX_ARGUMENT:
+                return value
+        elif self.kind is bool:
+            return ("false", "true", "no", "yes", "0", "1").index(str(value).strip().lower()) % 2 == 1
+        elif self.kind is dict:
+            value = from_json(value) if isinstance(value, str) else value
+            if isinstance(value, dict):
+                return value
+        elif isinstance(value, (int, float, str)) and not isinstance(value, bool):
+            number = float(value)
+            low, high = self.arg.low, self.arg.high
+            in_range = math.isfinite(number) and (low is None or number >= low) and (high is None or number <= high)
+            if in_range and (self.kind is float or number.is_integer()):
+                return self.kind(number)
+        raise ValueError
+
+    def expectation(self) -> Text:
+        if self.choices:
+            return Text("one of " + ", ".join(self.choices), "、".join(self.choices) + " 之一")
+        kind = {
+            str: Text(f"text of at most {MAX_ARGUMENT} characters", f"不超过 {MAX_ARGUMENT} 个字符的文本"),
+            int: Text("a whole number", "整数"),
+            float: Text("a number", "数字"),
+            bool: Text("true or false", "true 或 false"),
+            dict: Text("a JSON object", "JSON 对象"),
+        }[self.kind]
+        low, high = self.arg.low, self.arg.high
+        if high is None:
+            return kind if low is None else kind + Text(f" of at least {low}", f"（至少 {low}）")
+        return kind + Text(f" from {low} to {high}", f"（{low} 到 {high}）")
+
+
+class Signature:
+    """A function's parameters after the first, as a schema and as the check of arguments against it."""
+
+    def __init__(self, parameters: Dict[str, Parameter]) -> None:
+        self.parameters = parameters
+
+    @classmethod
+    def of(cls, function: Callable[..., Any], args: Mapping[str, Arg]) -> "Signature":
+        parameters = {}
+        for found in list(inspect.signature(function).parameters.values())[1:]:
+            kind, choices = found.annotation, ()
+            if getattr(kind, "__origin__", None) is Union:  # Optional
+                kind = kind.__args__[0]
+            if getattr(kind, "__origin__", None) is Literal:
+                kind, choices = str, found.annotation.__args__
+            kind = dict if kind == Json else kind
+            arg = args.get(found.name, Arg())
+            parameters[found.name.rstrip("_")] = Parameter(found.name, kind, choices, found.default, arg)
+        return cls(parameters)
+
+    def schema(self, door: str) -> Json:
+        shown = {name: p for name, p in self.parameters.items() if door != VOICE or not p.arg.agents_only}
+        schema: Json = {"type": "object", "properties": {name: p.schema() for name, p in shown.items()}}
+        required = [name for name, p in shown.items() if p.default is inspect.Parameter.empty]
+        return {**schema, "required": required} if required else schema
+
+    def bind(self, arguments: Json, ignored: Words = ()) -> Json:
+        """Keyword arguments for the function. An unknown name is an error: ignoring it could give a wrong answer."""
+        bound = {}
+        for name, value in arguments.items():
+            parameter = self.parameters.get(name)
+            if value is None or (parameter is None and (name in ignored or not self.parameters)):
+                continue
+            if parameter is None:
+                name, names = clip(name, 40), ", ".join(self.parameters)
+                raise Fault(f"There is no argument {name}. Use: {names}.", f"没有参数 {name}。可用参数：{names}。")
+            if value == "" and (parameter.kind is not str or parameter.choices):
+                continue
+            try:
+                bound[parameter.keyword] = parameter.coerce(value)
+            except (ValueError, OverflowError):
+                wanted = parameter.expectation()
+                raise Fault(f"{name} must be {wanted.en}.", f"{name} 必须是{wanted.zh}。") from None
+        for name, parameter in self.parameters.items():
+            if parameter.default is inspect.Parameter.empty and parameter.keyword not in bound:
+                raise Fault(f"The argument {name} is required.", f"缺少参数 {name}。")
+        return bound
+
+
+class Recipe(NamedTuple):
+    function: Callable[..., Any]
+    group: str
+    description: Text
+    args: Dict[str, Arg]
+    traits: str
+
+
+RECIPES: Dict[str, Recipe] = {}
+F = TypeVar("F", bound=Callable[..., Any])
+
+
+def builtin(group: str, en: str, zh: str, traits: str = "", **args: Arg) -> Callable[[F], F]:
+    """Make a function a tool. Its name and signature are the tool's; it takes the Caller first and returns text.
+
+    The traits are `blocks` (a plain function that must run in a thread), `rare` and `agents` (not for speakers).
+    """
+
+    def register(function: F) -> F:
+        RECIPES[function.__name__] = Recipe(function, group, Text(en, zh), args, traits)
+        return function
+
+    return register
+
+
+class Builtin(Tool):
+    INLINE_CHARACTERS = 4 * KB  # A pure function of less input than this is quicker than a hop to a thread.
+    IDENTITY_ARGUMENTS = ("from", "user", "agent_id")  # Other bridges take these; our identity is the connection's.
+
+    def __init__(self, name: str, door: str) -> None:
+        self._recipe = recipe = RECIPES[name]
+        self._signature = Signature.of(recipe.function, recipe.args)
+        self._is_async = inspect.iscoroutinefunction(recipe.function)
+        self.pinned = recipe.group in ("messages", OWN)
+        self.rare = "rare" in recipe.traits or recipe.group == "dev"
+        definition = {"description": str(recipe.description), "inputSchema": self._signature.schema(door)}
+        super().__init__(name, recipe.group, definition, f"{recipe.description.en} {recipe.description.zh}")
+
+    def bind(self, arguments: Json) -> Json:
+        return self._signature.bind(arguments, self.IDENTITY_ARGUMENTS if self.group == "messages" else ())
+
+    def start(self, call: Call) -> None:
+        bound = self.bind(call.arguments)
+        run = functools.partial(self._recipe.function, call.caller, **bound)
+        size = sum(len(value) for value in bound.values() if isinstance(value, str))
+        if self._is_async:
+            call.finish_later(spawn(run()))
+        elif "blocks" in self._recipe.traits or size > self.INLINE_CHARACTERS:
+            call.finish_later(in_thread(run))
+        else:
+            call.finish_with(run())
+
+
+def program_result(finished: Finished) -> Json:
+    """A program's output, then what it complained of, then how it ended."""
+    errors = finished.errors and "[stderr]\n" + finished.errors
+    text = "\n".join(filter(None, (finished.output, errors, str(finished.verdict()))))
+    return {**text_result(text), "isError": bool(finished.cut or finished.status)}
+
+
+class DeclaredTool(Tool):
+    """A [tool] section: a fixed command in which each argument stays inside one word."""
+
+    MAX_WORD = 8000
+
+    def __init__(self, name: str, spec: Declared) -> None:
+        self._spec = spec
+        required = inspect.Parameter.empty
+        self._signature = Signature({k: Parameter(k, str, (), required, hint(v, v)) for k, v in spec.arg.items()})
+        definition = {"description": spec.description or spec.name, "inputSchema": self._signature.schema(VOICE)}
+        super().__init__(name, "custom", definition, spec.name)
+
+    def start(self, call: Call) -> None:
+        config, spec = call.caller.world.config, self._spec
+        values = self._signature.bind(call.arguments)
+        folder, env = config.path(spec.cwd), config.child_env(spec.env)
+        is_batch = WINDOWS and find_program(spec.command[0], folder, env).lower().endswith((".bat", ".cmd"))
+        for name, value in values.items():
+            if len(value) > self.MAX_WORD or (is_batch and re.search(r'[&|<>^%!"()\r\n]', value)):  # cmd re-parses.
+                raise Fault(f"{name} is too long or has special characters.", f"{name} 太长或含有特殊字符。")
+        words = [PLACEHOLDER.sub(lambda m: str(values.get(m.group(1), m.group())), word) for word in spec.command]
+        for word, template in zip(words, spec.command):
+            if word.startswith("-") and not template.startswith("-"):
+                raise Fault("An argument cannot start with '-'.", "参数不能以“-”开头。")
+
+        async def run() -> Json:
+            return program_result(await run_program(words, folder, env, spec.timeout, encoding=CONSOLE_ENCODING))
+
+        call.finish_later(spawn(run()))
+
+
+# ======================================================================================================================
+# Upstreams
+# ======================================================================================================================
+
+LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # These start with `initialize`.
+MODERN_VERSION = "2026-07-28"  # Stateless: every request says what `initialize` used to.
+META = "io.modelcontextprotocol/"
+IMPLEMENTATION = {"name": "xiaozhi-bridge", "version": __version__}
+MODERN_META = {
+    META + "protocolVersion": MODERN_VERSION,
+    META + "clientCapabilities": {},
+    META + "clientInfo": IMPLEMENTATION,
+}
+PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
+HEADER_MISMATCH, UNSUPPORTED_VERSION = -32020, -32022
+MAX_TOOLS = 10_000  # Of one upstream.
+
+Outcome = Union[Json, Fault]
+
+
+def rpc_error(code: int, message: str, data: Any = None) -> Json:
+    return {"code": code, "message": message, **({} if data is None else {"data": data})}
+
+
+def refusal(error: Any) -> Fault:
+    """A JSON-RPC error from a server."""
+    details = as_dict(error).get("data")
+    message = str(as_dict(error).get("message", error)) + (f" ({to_json(details)})" if details else "")
+    return Fault(message, message, "refused")
+
+
+def outcome_unknown(cause: Text) -> Fault:
+    text = cause + Text(" The outcome is unknown, and the call was not repeated.", "结果未知，调用没有重试。")
+    return Fault(text.en, text.zh)
+
+
+class Client:
+    """The JSON-RPC half of one connection to an MCP server. A subclass carries the messages."""
+
+    def __init__(self, upstream: "Upstream") -> None:
+        self.upstream = upstream
+        self.spec = upstream.spec
+        self.version = ""
+        self.loss: Optional[Fault] = None  # Why no further request can be made.
+        self.pending: Dict[int, Callable[[Outcome], None]] = {}
+        self.progress: Dict[int, Callable[[Json], None]] = {}
+        self.pid: Optional[int] = None
+        self._ids = itertools.count(1)
+
+    async def open(self) -> None:
+        raise NotImplementedError
+
+    def send(self, message: Json, headers: Optional[Table] = None) -> None:
+        raise NotImplementedError
+
+    async def close(self) -> None:
+        raise NotImplementedError
+
+    def request(
+        self, method: str, params: Json, done: Callable[[Outcome], None], headers: Optional[Table] = None
+    ) -> int:
+        number = next(self._ids)
+        if self.version == MODERN_VERSION:
+            params = {**params, "_meta": {**params.get("_meta", {}), **MODERN_META}}
+        self.send({"jsonrpc": "2.0", "id": number, "method": method, "params": params}, headers)
+        self.pending[number] = done
+        return number
+
+    async def ask(self, method: str, params: Json) -> Json:
+        if self.loss:
+            raise self.loss
+        future: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
+        self.request(method, params, functools.partial(settle, future))
+        return await future
+
+    def cancel(self, number: int) -> None:
+        if self.pending.pop(number, None):
+            self.send({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}})
+
+    def resolve(self, number: int, outcome: Outcome) -> None:
+        done = self.pending.pop(number, None)
+        if done:
+            done(outcome)
+
+    def lose(self, fault: Fault, fail_pending: bool = True) -> None:
+        self.loss = self.loss or fault
+        self.upstream.wake.set()
+        for number in list(self.pending) if fail_pending else ():
+            self.resolve(number, Fault(fault.text.en, fault.text.zh, "cut"))
+
+    def receive(self, message: Any) -> bool:
+        """Act on a message from the server. False if it is not JSON-RPC."""
+        if not isinstance(message, dict):
+            batch = [item for item in as_list(message) if isinstance(item, dict)]
+            return sum(map(self.receive, batch)) > 0
+        method, number = message.get("method"), message.get("id")
+        if method is None:
+            if "result" not in message and "error" not in message:
+                return False
+            if isinstance(number, int) or (isinstance(number, str) and re.fullmatch("[0-9]{1,15}", number)):
+                error = message.get("error")
+                self.resolve(int(number), refusal(error) if error else as_dict(message.get("result")))
+        elif number is not None:  # We declare no capabilities, so ping is all that a server may ask.
+            answer = {"result": {}} if method == "ping" else {"error": rpc_error(METHOD_NOT_FOUND, "Not supported")}
+            self.send({"jsonrpc": "2.0", "id": number, **answer})
+        elif method == "notifications/tools/list_changed":
+            self.upstream.list_again()
+        elif method == "notifications/progress":
+            token = as_dict(message.get("params")).get("progressToken")
+            if isinstance(token, int) and token in self.progress:
+                self.progress[token](message["params"])
+        return True
+
+    async def handshake(self) -> None:
+        """`initialize` first: a server that speaks both eras may keep the first one that it sees."""
+        hello = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": {}, "clientInfo": IMPLEMENTATION}
+        try:
+            self.version = str((await self.ask("initialize", hello)).get("protocolVersion") or LEGACY_VERSIONS[-1])
+        except Fault as first:
+            if first.kind not in ("refused", "wrong_door"):
+                raise
+            try:
+                await self._discover()
+            except Fault:
+                raise first from None
+        if not re.fullmatch(r"[\w.-]{1,40}", self.version, re.A):
+            self.version = LEGACY_VERSIONS[-1]
+        if self.version != MODERN_VERSION:
+            await self.confirm({"jsonrpc": "2.0", "method": "notifications/initialized"})
+
+    async def _discover(self) -> None:
+        self.version = MODERN_VERSION
+        found = await self.ask("server/discover", {})
+        if as_dict(as_dict(found.get("capabilities")).get("tools")).get("listChanged"):
+            self.listen()
+
+    def listen(self) -> None:
+        self.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, lambda _: None)
+
+    async def confirm(self, notification: Json) -> None:
+        """Send a notification that must arrive before whatever is sent next."""
+        self.send(notification)
+
+    async def list_tools(self) -> List[Any]:
+        tools: List[Any] = []
+        cursors: Set[str] = set()
+        params: Json = {}
+        while len(tools) <= MAX_TOOLS and len(cursors) <= MAX_TOOLS:
+            page = await self.ask("tools/list", params)
+            tools += as_list(page.get("tools"))
+            params = {"cursor": page.get("nextCursor")}
+            if params["cursor"] is None or str(params["cursor"]) in cursors:
+                break
+            cursors.add(str(params["cursor"]))
+        if max(len(tools), len(cursors)) > MAX_TOOLS:
+            raise Fault(f"It lists more than {MAX_TOOLS} tools.", f"它的工具超过了 {MAX_TOOLS} 个。")
+        return tools
+
+
+class StdioClient(Client):
+    async def open(self) -> None:
+        config = self.upstream.world.config
+        self._lines = {1: Lines(MAX_MESSAGE), 2: Lines(2 * KB)}
+        self._child = Child(self._on_output)
+        self._child.on_exit = lambda: spawn(self._on_exit())
+        self._out = Batch(self._write)
+        env = {"PYTHONIOENCODING": "utf-8", **config.child_env(self.spec.env)}
+        await self._child.start(self.spec.command, config.path(self.spec.cwd), env)
+        self.pid = self._child.transport.get_pid()
+
+    def send(self, message: Json, headers: Optional[Table] = None) -> None:
+        self._out.add(json_bytes(message) + b"\n")
+
+    def _write(self, data: bytes) -> None:
+        stdin = self._child.stdin
+        if stdin.is_closing():
+            self._child.on_exit()
+        elif stdin.get_write_buffer_size() > MAX_MESSAGE:
+            self.lose(Fault("It has stopped reading its input.", "它不再读取输入。"))
+        else:
+            stdin.write(data)
+
+    def _on_output(self, fd: int, data: bytes) -> None:
+        for line in self._lines[fd].feed(data):
+            if fd == 2:
+                self.upstream.note_output(line)
+            elif len(line) > MAX_MESSAGE:  # There is no telling whose answer it was, or whether it ever ends.
+                self.lose(too_long())
+            elif not self.receive(json_or(line.lstrip(codecs.BOM_UTF8))):
+                self.upstream.note_output(line, on_stdout=True)
+
+    async def _on_exit(self) -> None:
+        self.loss = self.loss or Fault("It has exited.", "进程已退出。")
+        await self._child.drained.wait(0.1)  # Its last answers and its last words may still be in the pipes.
+        self._on_output(2, b"\n")
+        status = self._child.transport.get_returncode()
+        self.loss = Fault(f"It exited with status {status}.", f"进程已退出，退出码 {status}。")
+        self.lose(self.loss)
+
+    async def close(self) -> None:
+        self._child.on_exit = lambda: None
+        self.lose(Fault("It was stopped.", "它已被停止。"))
+        await self._child.stop(grace=1)
+
+
+def header_value(value: Any) -> str:
+    """A value as the stateless revision puts it in a header: in base64 unless it is plain."""
+    text = value if isinstance(value, str) else to_json(value)
+    if text.isascii() and text.isprintable() and text == text.strip() and not re.fullmatch(r"=\?base64\?.*\?=", text):
+        return text
+    return f"=?base64?{base64.b64encode(text.encode('utf-8', 'replace')).decode()}?="
+
+
+def header_parameters(schema: Any) -> Dict[str, Words]:
+    """Where each argument marked `x-mcp-header` is, by header name. Raises ValueError if a mark is not allowed."""
+    found: Dict[str, Words] = {}
+
+    def visit(node: Any, path: Optional[Words]) -> None:
+        for key, value in enumerate(node) if isinstance(node, list) else as_dict(node).items():
+            if key == "x-mcp-header":
+                is_token = isinstance(value, str) and re.fullmatch(r"[\w!#$%&'*+.^`|~-]+", value, re.A)
+                if not (path and is_token and node.get("type") in ("string", "integer", "boolean")):
+                    raise ValueError("its x-mcp-header is not allowed")
+                if found.setdefault(value.title(), path) != path:
+                    raise ValueError("its x-mcp-header is repeated")
+            elif key == "properties":
+                for name, item in as_dict(value).items():
+                    visit(item, None if path is None else (*path, name))
+            else:
+                visit(value, None)
+
+    visit(schema, ())
+    return found
+
+
+class HttpClient(Client):
+    """Streamable HTTP. Each exchange has a thread, which hands whatever it hears to the loop."""
+
+    QUIET_SECONDS = 600  # After this much silence a stream of notifications is opened anew.
+
+    async def open(self) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._site = Http(self.upstream.world.network, self.spec.url)
+        self._site.credentials.update(self.spec.header)
+        self._post_url = self.spec.url
+        self._session = ""
+        self._tethers: Dict[int, Tether] = {}
+        self._stream = Tether()
+
+    def _headers(self, accept: str = "application/json, text/event-stream") -> Table:
+        headers = {"Accept": accept, "Mcp-Protocol-Version": self.version, "Mcp-Session-Id": self._session}
+        return {name: value for name, value in headers.items() if value}
+
+    def send(self, message: Json, headers: Optional[Table] = None) -> None:
+        THREADS.start(self._prepare(message, headers))
+
+    def _prepare(self, message: Json, extra: Optional[Table] = None) -> Callable[[], None]:
+        headers = {**self._headers(), "Content-Type": "application/json", **(extra or {})}
+        method, tether = message.get("method"), Tether()
+        if self.version == MODERN_VERSION and method:
+            headers["Mcp-Method"] = method
+        number = message.get("id", 0) if method else 0
+        job = functools.partial(self._exchange, json_bytes(message), headers, number, tether)
+        if number:
+            self._tethers[number] = tether
+        return job
+
+    def _exchange(self, body: bytes, headers: Table, number: int, tether: Tether) -> None:
+        fault = None
+        try:
+            self._post(body, headers, number, tether)
+        except Exception as error:
+            fault = as_fault(error)
+        if number and fault:
+            tell_loop(self._loop, self._fail, number, fault)
+
+    def _fail(self, number: int, fault: Fault) -> None:
+        if isinstance(fault, Unsent):  # Requests that are under way may still be answered.
+            self.lose(fault, fail_pending=False)
+        self.resolve(number, fault)
+
+    def resolve(self, number: int, outcome: Outcome) -> None:
+        self._tethers.pop(number, None)
+        super().resolve(number, outcome)
+
+    def cancel(self, number: int) -> None:
+        tether = self._tethers.pop(number, None)
+        if self.version == MODERN_VERSION:
+            self.pending.pop(number, None)
+        super().cancel(number)
+        if tether:
+            tether.cut()
+
+    def _post(self, body: bytes, headers: Table, number: int, tether: Tether) -> None:
+        events, timeout = EventStream(), max(self.spec.timeout, self.spec.start_timeout) + 5
+        try:
+            with self._site.request("POST", self._post_url, headers, body, timeout, tether) as response:
+                self._check(response, "Mcp-Session-Id" in headers)
+                self._session = self._session or response.getheader("Mcp-Session-Id", "")
+                if self._read_answer(response, events, number, tether):
+                    return
+        except Fault as fault:
+            if fault.kind != "cut" or not events.last_id:
+                raise
+        # A cut stream is not a cancellation: ask for the rest of it. The request itself is never sent again.
+        while events.last_id and self.version != MODERN_VERSION and number in self.pending:
+            time.sleep(max(events.retry, 0.05))
+            try:
+                with self._get(events, timeout, tether) as response:
+                    self._check(response, False)
+                    if self._read_answer(response, events, number, tether):
+                        return
+            except Fault as fault:
+                if fault.kind != "cut":
+                    break
+        raise Fault("The server ended its reply early.", "服务器提前结束了回复。", "cut")
+
+    def _get(self, events: EventStream, timeout: float, tether: Tether) -> Any:
+        headers = {
+            **self._headers("text/event-stream"),
+            **({"Last-Event-ID": events.last_id} if events.last_id else {}),
+        }
+        return self._site.request("GET", self.spec.url, headers, None, timeout, tether)
+
+    def _check(self, response: "http.client.HTTPResponse", in_session: bool) -> None:
+        status = response.status
+        if status < 300:
+            return
+        body = response.read(CHUNK)
+        if (in_session and (status == 404 or (status == 400 and b"session" in body.lower()))) or (
+            status == 401 and b"SessionExpired" in body
+        ):
+            raise Unsent("The server has forgotten our session.", "服务器已丢失会话。")
+        error = as_dict(json_or(body)).get("error")
+        said = one_line(refusal(error).text.en if error else body.decode("utf-8", "replace"), 200)
+        advice = {
+            401: Text(" Check the token or key.", "请检查令牌或密钥。"),
+            403: Text(
+                " Check the token's rights (Home Assistant needs an admin's).", "请检查令牌权限（HA 需要管理员）。"
+            ),
+            404: Text(
+                " Check the URL (Home Assistant: add the MCP Server integration).", "请检查网址（HA 需添加 MCP 集成）。"
+            ),
+        }.get(status, Text("", ""))
+        kind = "wrong_door" if status in (400, 404, 405) else "cut" if status >= 500 else "http"
+        raise Fault(f"HTTP {status}: {said}{advice.en}", f"HTTP {status}：{said} {advice.zh}", kind)
+
+    def _read_answer(self, response: Any, events: EventStream, number: int, tether: Tether) -> bool:
+        """Pass on the messages in a response. True once nothing more is owed to request `number`."""
+        if "text/event-stream" in response.getheader("Content-Type", ""):
+            for _, data in events.read(response):
+                if self._pass_on(json_or(data), number):
+                    tether.hurry(1)  # Reading to the end lets the connection be reused; the server should end it now.
+                    with contextlib.suppress(OSError):
+                        response.read(CHUNK)
+                    return True
+            return not number
+        body = response.read(MAX_MESSAGE + 1)
+        if len(body) > MAX_MESSAGE:
+            raise too_long()
+        if number and not response.length and not self._pass_on(json_or(body), number):
+            said = one_line(body.decode("utf-8", "replace"), 200)
+            raise Fault(f"The server's answer is not MCP: {said}", f"服务器的回复不是 MCP：{said}", "wrong_door")
+        return not response.length
+
+    def _pass_on(self, message: Any, number: int) -> bool:
+        """Hand a message to the loop. True if it answers request `number`."""
+        tell_loop(self._loop, self.receive, message)
+        replies = map(as_dict, as_list(message) or [message])
+        return any(str(reply.get("id")) == str(number) and "method" not in reply for reply in replies)
+
+    async def confirm(self, notification: Json) -> None:
+        await in_thread(self._prepare(notification))
+        THREADS.start(self._follow)
+
+    def listen(self) -> None:
+        """The server may end a subscription, so renew it, and look for what was missed."""
+
+        def renew(outcome: Outcome) -> None:
+            if not self.loss and not (isinstance(outcome, Fault) and outcome.kind != "cut"):
+                self._loop.call_later(5, resume)
+
+        def resume() -> None:
+            if not self.loss:
+                self.listen()
+                self.upstream.list_again()
+
+        self.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, renew)
+
+    def _follow(self) -> None:
+        """Keep open the optional stream on which the server sends what no request asked for."""
+        events, backoff, has_worked = EventStream(), Backoff(), False
+        while not self._stream.is_cut:
+            opened = time.monotonic()
+            try:
+                with self._get(events, self.QUIET_SECONDS, self._stream) as response:
+                    self._check(response, has_worked and bool(self._session))
+                    if "text/event-stream" not in response.getheader("Content-Type", ""):
+                        return
+                    if has_worked:
+                        tell_loop(self._loop, self.upstream.list_again)
+                    has_worked = True
+                    for _, data in events.read(response):
+                        self._pass_on(json_or(data), 0)
+            except Unsent as fault:
+                tell_loop(self._loop, self.lose, fault, False)
+                return
+            except Fault as fault:
+                if fault.kind != "cut" and not has_worked:
+                    return
+            delay = backoff.delay(self.upstream.world.config.bridge, time.monotonic() - opened)
+            time.sleep(max(events.retry, delay, 0.05))
+
+    async def close(self) -> None:
+        self._stream.cut()
+        if isinstance(self.loss, Unsent):  # Let the calls under way end by themselves.
+            self._site.close()
+            return
+        for tether in self._tethers.values():
+            tether.cut()
+        self.lose(Fault("The connection was closed.", "连接已关闭。"))
+        if self._session:
+            with contextlib.suppress(Fault):
+                await download(self._site, "DELETE", self._headers(), timeout=1)
+        self._site.close()
+
+
+class SseClient(HttpClient):
+    """The HTTP+SSE transport of 2024-11-05: one long GET brings every answer, and names the URL to POST to."""
+
+    async def open(self) -> None:
+        await super().open()
+        announced = self._loop.create_future()
+        THREADS.start(functools.partial(self._read_stream, announced))
+        self._post_url = await announced
+
+    def _read_stream(self, announced: "asyncio.Future[str]") -> None:
+        events, fault = EventStream(), Fault("The event stream ended.", "事件流已结束。")
+        try:
+            with self._get(events, self.QUIET_SECONDS, self._stream) as response:
+                self._check(response, False)
+                for name, data in events.read(response):
+                    if name == "endpoint":
+                        tell_loop(self._loop, settle, announced, urljoin(response.url, data.decode().strip()))
+                    else:
+                        self._pass_on(json_or(data), 0)
+        except Exception as error:
+            fault = as_fault(error)
+        tell_loop(self._loop, settle, announced, fault)
+        tell_loop(self._loop, self.lose, fault)
+
+    def _post(self, body: bytes, headers: Table, number: int, tether: Tether) -> None:
+        with self._site.request("POST", self._post_url, headers, body, self.spec.timeout, tether) as response:
+            self._check(response, True)
+            response.read(CHUNK)
+
+    def _follow(self) -> None:
+        """There is only the one stream."""
+
+
+class UpstreamTool(Tool):
+    def __init__(self, name: str, upstream: "Upstream", definition: Json, header_paths: Dict[str, Words]) -> None:
+        self.original: str = definition["name"]
+        self.upstream = upstream
+        self.header_paths = header_paths
+        super().__init__(name, upstream.spec.name, definition, self.original)
+        describe = upstream.spec.describe
+        self.description = describe.get(self.original) or describe.get(name) or self.description
+        if not (self.original + self.group).isascii():  # The name no longer says what it is.
+            self.description = f"{self.group} {self.original}: {self.description}"
+
+    def start(self, call: Call) -> None:
+        self.upstream.submit(Forward(self, call))
+
+
+class Forward:
+    """One call on its way to an upstream and back."""
+
+    __slots__ = ("call", "client", "number", "params", "rounds", "tool")
+    MAX_ROUNDS = 10
+
+    def __init__(self, tool: UpstreamTool, call: Call) -> None:
+        self.tool = tool
+        self.call = call
+        self.params: Json = {"name": tool.original, "arguments": call.arguments}
+        self.client: Optional[Client] = None
+        self.number = self.rounds = 0
+        call.cancel = self.cancel
+
+    def send(self, client: Client) -> None:
+        if self.call.on_progress:
+            self.params["_meta"] = {"progressToken": id(self)}
+            client.progress[id(self)] = self.call.on_progress
+        self.client = client
+        headers = self._headers() if client.version == MODERN_VERSION else None
+        try:
+            self.number = client.request("tools/call", self.params, self._on_outcome, headers)
+        except RecursionError as error:
+            self.end(error_result(error))
+
+    def _headers(self) -> Table:
+        headers = {"Mcp-Name": header_value(self.tool.original)}
+        for name, path in self.tool.header_paths.items():
+            value: Any = self.call.arguments
+            for step in path:
+                value = as_dict(value).get(step)
+            if value is not None:
+                headers["Mcp-Param-" + name] = header_value(value)
+        return headers
+
+    def _on_outcome(self, outcome: Outcome) -> None:
+        if isinstance(outcome, dict):
+            if outcome.get("resultType") == "input_required":
+                self._continue(outcome)
+            else:
+                self.end(outcome)
+        elif isinstance(outcome, Unsent) and self.rounds == 0:
+            self.rounds += 1
+            self.tool.upstream.submit(self)
+        else:
+            self.fail(outcome_unknown(outcome.text) if outcome.kind == "cut" else outcome)
+
+    def _continue(self, asked: Json) -> None:
+        """The stateless revision's way of asking back. There is no one to ask, so we decline, and let it go on."""
+        answers = {"elicitation/create": {"action": "decline"}, "roots/list": {"roots": []}}
+        requests = as_dict(asked.get("inputRequests"))
+        responses = {key: answers.get(str(as_dict(request).get("method"))) for key, request in requests.items()}
+        self.rounds += 1
+        if self.rounds > self.MAX_ROUNDS or not all(responses.values()):
+            self.fail(Fault("It asked for input that the bridge cannot give.", "它要求的输入无法由桥接提供。"))
+            return
+        again = {"inputResponses": responses or None, "requestState": asked.get("requestState")}
+        self.params = {"name": self.tool.original, "arguments": self.call.arguments}
+        self.params.update((key, value) for key, value in again.items() if value is not None)
+        self.tool.upstream.submit(self)
+
+    def cancel(self, why: Optional[Fault] = None) -> None:
+        if self.client:
+            self.client.cancel(self.number)
+        self.fail(why or Fault("Cancelled.", "已取消。"))
+
+    def fail(self, fault: Fault) -> None:
+        self.end(error_result(Fault(f"{self.tool.group}: {fault.text.en}", f"{self.tool.group}：{fault.text.zh}")))
+
+    def end(self, result: Json) -> None:
+        if self.client and self.client.progress:
+            self.client.progress.pop(id(self), None)
+        self.tool.upstream.forget(self)
+        self.call.finish(result)
+
+
+class Upstream:
+    """Keeps one MCP server connected for ever, and its tools listed even while it is not."""
+
+    POLL_SECONDS = 300  # A remote server may change its tools without a word, or die without one.
+    MIN_LIST_SECONDS = 0.2  # Between two listings, however often the server announces a change.
+
+    def __init__(self, spec: Server, world: World, on_change: Callable[[], None]) -> None:
+        self.spec = spec
+        self.world = world
+        self.state = "starting"  # Then ready, sleeping or failed.
+        self.error: Optional[Text] = None
+        self.output: Deque[str] = collections.deque(maxlen=30)
+        self.definitions: List[Tuple[Json, Dict[str, Words]]] = []
+        self.restarts = 0
+        self.created = time.monotonic()
+        self.tried = Flag()  # The first start has ended, well or badly.
+        self.wake = Flag()
+        self.client: Optional[Client] = None
+        self._on_change = on_change
+        self._waiting: Dict[Forward, None] = {}
+        self._calls = Deadlines(spec.timeout, self._on_timeout)
+        self._last_used = time.monotonic()
+        self._stale = self._restart_wanted = False
+        self._task: Optional[asyncio.Task[None]] = None
+
+    def start(self, after: "Optional[asyncio.Future[None]]" = None) -> None:
+        self._task = spawn(self._supervise(after))
+
+    async def stop(self) -> None:
+        await cancel_all([self._task] if self._task else [])
+        self.state, self.error = "stopped", Text("It was stopped.", "它已被停止。")
+        for forward in list(self._calls.items):
+            forward.cancel()
+        self._calls.clear()
+        self.tried.set()
+
+    def restart(self) -> None:
+        self._restart_wanted = True
+        self.wake.set()
+
+    def list_again(self) -> None:
+        self._stale = True
+        self.wake.set()
+
+    def note_output(self, line: bytes, on_stdout: bool = False) -> None:
+        text = one_line(line[: 4 * KB].decode("utf-8", "replace"), 300).strip()
+        if text and text not in self.output:
+            self.output.append(text)
+            if on_stdout:
+                log.note(f"upstream {self.spec.name}: skipped a line that is not JSON-RPC: {text}")
+
+    def submit(self, forward: Forward) -> None:
+        if forward not in self._calls.items:
+            self._calls.add(forward)
+        if self.state == "ready" and self.client and not self.client.loss:
+            forward.send(self.client)
+        else:  # It has not started, so it can wait for the next connection.
+            forward.client = None
+            self._waiting[forward] = None
+            self.wake.set()
+
+    def forget(self, forward: Forward) -> None:
+        self._calls.items.pop(forward, None)
+        if self._waiting:
+            self._waiting.pop(forward, None)
+        self._last_used = time.monotonic()
+
+    def _on_timeout(self, forward: Forward) -> None:
+        seconds = self.spec.timeout
+        cause = Text(f"Timed out after {seconds:g} s, and was cancelled.", f"{seconds:g} 秒内没有完成，已超时取消。")
+        forward.cancel(outcome_unknown(cause) if forward.client else Fault(cause.en, cause.zh))
+        self.list_again()  # If it cannot answer that either, it hangs, and is restarted.
+
+    async def _supervise(self, after: "Optional[asyncio.Future[None]]") -> None:
+        if after:  # Its predecessor may hold a port or a file.
+            await asyncio.wait([after])
+        backoff = Backoff()
+        while True:
+            ready_at = None
+            self._restart_wanted = False
+            try:
+                await within(self.spec.start_timeout, self._connect())
+                ready_at = time.monotonic()
+                await self._serve()
+            except Exception as error:
+                self._report(as_fault(error), started=ready_at is not None)
+            finally:
+                await self._disconnect()
+            if self.state == "sleeping":
+                await self._rest(None, 0)
+            else:
+                worked_for = None if ready_at is None else time.monotonic() - ready_at
+                await self._rest(backoff.delay(self.world.config.bridge, worked_for), 1)
+                self.restarts += 1
+            if self.state != "failed":
+                self.state = "starting"
+
+    async def _rest(self, seconds: Optional[float], at_least: float) -> None:
+        """Wait before the next start. A call shortens the wait to `at_least`, so that callers cannot make us hammer."""
+        began = time.monotonic()
+        while not self._restart_wanted:
+            limit = min(at_least, seconds or 0) if self._waiting else seconds
+            left = None if limit is None else began + limit - time.monotonic()
+            if left is not None and left <= 0:
+                return
+            self.wake.clear()
+            await self.wake.wait(left)
+
+    async def _connect(self) -> None:
+        kinds: Dict[str, List[Type[Client]]] = {"http": [HttpClient], "sse": [SseClient], "stdio": [StdioClient]}
+        first = None
+        for kind in kinds.get("stdio" if self.spec.command else self.spec.type, [HttpClient, SseClient]):
+            await self._disconnect()
+            self.client = client = kind(self)
+            try:
+                await client.open()
+                await client.handshake()
+                break
+            except Fault as fault:
+                first = first or fault
+                if fault.kind != "wrong_door":
+                    raise first from None
+        else:
+            raise cast(Fault, first)
+        await self._list(client)
+        log.note(f"upstream {self.spec.name}: ready, {len(self.definitions)} tools, protocol {client.version}")
+        self.state, self.error = "ready", None
+        self._last_used = time.monotonic()
+        self.tried.set()
+        waiting, self._waiting = self._waiting, {}
+        for forward in waiting:
+            self.submit(forward)
+
+    async def _disconnect(self) -> None:
+        client, self.client = self.client, None
+        if client:
+            await client.close()
+
+    async def _list(self, client: Client) -> None:
+        self._stale = False
+        definitions = {}
+        for tool in map(as_dict, await client.list_tools()):
+            try:
+                if not (isinstance(tool.get("name"), str) and tool["name"]):
+                    raise ValueError("it has no name")
+                if as_dict(tool.get("execution")).get("taskSupport") == "required":
+                    raise ValueError("it runs only as an MCP task")
+                nested = [[tool]]
+                while nested[-1]:  # Whatever walks a definition later can then recurse freely.
+                    nested.append([item for n in nested[-1] for item in as_list(n) or as_dict(n).values()])
+                    if len(nested) > 100:
+                        raise ValueError("it is nested too deeply")
+                in_headers = client.version == MODERN_VERSION and not self.spec.command
+                definitions[tool["name"]] = tool, header_parameters(tool.get("inputSchema")) if in_headers else {}
+            except ValueError as error:
+                self._skip(f"left out the tool {str(tool.get('name'))[:80]}: {error}")
+        if list(definitions.values()) != self.definitions:
+            self.definitions = list(definitions.values())
+            self._on_change()
+
+    def _skip(self, remark: str) -> None:
+        if remark not in self.output:
+            self.output.append(remark)
+            log.note(f"upstream {self.spec.name}: {remark}")
+
+    async def _serve(self) -> None:
+        """Return when it is time to sleep or restart; raise when the connection is lost."""
+        client, idle_stop = cast(Client, self.client), self.spec.idle_stop
+        listed_at = time.monotonic()
+        while not self._restart_wanted:
+            self.wake.clear()
+            now = time.monotonic()
+            if client.loss and (self.spec.url or not client.pending):
+                raise client.loss
+            sleep_at = (now if self._calls.items else self._last_used) + idle_stop if idle_stop else math.inf
+            pause = self.MIN_LIST_SECONDS if self._stale else self.POLL_SECONDS if self.spec.url else math.inf
+            if now >= sleep_at:
+                log.note(f"upstream {self.spec.name}: idle, so stopped until the next call")
+                self.state = "sleeping"
+                return
+            if now >= listed_at + pause and not client.loss:
+                await self._list_while_serving(client)
+                listed_at = time.monotonic()
+            else:
+                await self.wake.wait(max(0.01, min(sleep_at - now, listed_at + pause - now, 3600)))
+        self.state = "starting"
+
+    async def _list_while_serving(self, client: Client) -> None:
+        """List again. A server that is busy with a call, or that refuses, keeps its connection and its old list."""
+        listing = spawn(within(self.spec.start_timeout, self._list(client)))
+        listing.add_done_callback(lambda _: self.wake.set())
+        try:
+            while not (listing.done() or self._restart_wanted):
+                self.wake.clear()
+                await self.wake.wait()
+            error = listing.exception() if listing.done() else None
+            if error and not self._calls.items and as_fault(error).kind != "refused":
+                raise error
+        finally:
+            await cancel_all([listing])
+
+    def _report(self, fault: Fault, started: bool) -> None:
+        said = " " + " | ".join(list(self.output)[-3:]) if self.spec.command and self.output else ""
+        error = Text(one_line(fault.text.en + said, 600), one_line(fault.text.zh + said, 600))
+        if started or self.state != "failed":  # A failure that goes on is logged once, to spare the flash.
+            log.note(f"upstream {self.spec.name}: {'lost' if started else 'cannot start'}: {error.en}")
+        self.state, self.error = "starting" if started else "failed", error
+        if not started:
+            self.tried.set()
+            for forward in list(self._waiting):
+                forward.fail(
+                    Fault(f"Not available, so the call did not run. {error.en}", f"不可用，调用没有执行。{error.zh}")
+                )
+
+
+def upstream_prefix(spec: Server) -> str:
+    if not spec.prefix:
+        return ""
+    return (ascii_name(spec.name) if spec.name.isascii() else hashed_name("mcp_" + spec.name, spec.name))[:40] + "_"
+
+
+def name_tools(upstream: Upstream, servers: Sequence[Server], taken: Mapping[str, Tool]) -> Iterator[UpstreamTool]:
+    """An upstream's tools under names that depend on the config alone, not on which other servers happen to be up."""
+    prefix = upstream_prefix(upstream.spec)
+    others = [upstream_prefix(server) for server in servers if server.name != upstream.spec.name]
+    rivals = tuple(other for other in others if other and other.startswith(prefix))
+    exact = {definition["name"] for definition, _ in upstream.definitions}
+    for definition, header_paths in upstream.definitions:
+        original = definition["name"]
+        plain = ascii_name(original)
+        name = prefix + plain
+        lossy = not original.isascii() or len(name) > MAX_TOOL_NAME or (plain != original and plain in exact)
+        if lossy or name in taken or name in RECIPES or name.startswith(rivals):
+            name = hashed_name(name, f"{upstream.spec.name}/{original}")
+        yield UpstreamTool(name, upstream, definition, header_paths)
+
+
+# ======================================================================================================================
+# Post office
+# ======================================================================================================================
+
+MAX_CONTENT = 100_000  # Characters in a message or a task; its metadata may have as many again.
+MAX_REGISTERED = 200  # Agents that have named themselves.
+MAX_OPEN = 100  # Open tasks, and waiting reminders, of one creator.
+KEPT_TASKS = 200  # Ended ones.
+ENDED = ("completed", "failed", "cancelled")
+THE_OTHER = re.compile(r"|对方|对面|对端|[你他她它]|另.{1,4}|(the)?(other(one|side|speaker)?|peer)|you|him|her|them")
+
+Change = Tuple[str, str, str, Optional[Json]]  # put, set (some fields) or del; the table; the key; the row.
+
+
+class Journal:
+    """Tables of rows in one file of JSON lines, shared by any number of processes.
+
+    The first line holds the format and a random id. Each later line is one transaction, a list of changes, so a write
+    is one append and one fsync however much is stored, and happens whole or not at all. When the file is mostly
+    history it is rewritten under a new id, which tells the other processes to read it from the start.
+    """
+
+    SLACK = 256 * KB
+    GROWTH = 4  # Rewriting at this multiple of the live data adds a third to the bytes written.
+
+    def __init__(self, path: str) -> None:
+        self.path = path
+        self.tables: Dict[str, Dict[str, Json]] = {}
+        self.revisions: Dict[str, int] = collections.Counter()  # By table; "" counts all changes.
+        self._mutex = threading.Lock()
+        self._stamp: object = None
+        self._header = b""
+        self._offset = self._live = 0
+
+    def rows(self, table: str) -> Dict[str, Json]:
+        return self.tables.get(table, {})
+
+    def is_stale(self) -> bool:
+        return file_stamp(self.path) != self._stamp
+
+    @contextlib.contextmanager
+    def open(self, patience: float = 10) -> Iterator[None]:
+        """Hold the lock, with the tables up to date. Only then may they be read or `commit` be called."""
+        if not self._mutex.acquire(timeout=patience):
+            raise busy(self.path)
+        try:
+            with contextlib.closing(FileLock(self.path + ".lock", patience)):
+                if self.is_stale():
+                    self._catch_up()
+                yield
+        finally:
+            self._mutex.release()
+
+    def commit(self, changes: Sequence[Change]) -> None:
+        if not changes:
+            return
+        if not self._header:
+            self._rewrite()
+        line = json_bytes(changes) + b"\n"
+        with open(self.path, "ab", buffering=0) as file:
+            try:
+                written = 0
+                while written < len(line):
+                    written += file.write(line[written:])
+                os.fsync(file.fileno())
+            except OSError:
+                file.truncate(self._offset)
+                raise
+        self._apply(changes)
+        self._offset += len(line)
+        self._stamp = file_stamp(self.path)
+        if self._offset > self.GROWTH * self._live + self.SLACK:
+            with contextlib.suppress(OSError):  # The change itself is safe, and there is always a next time.
+                self.compact()
+
+    def compact(self) -> None:
+        self._live = sum(map(len, self._snapshot()))
+        if self._offset > 2 * self._live:
+            self._rewrite()
+
+    def _snapshot(self) -> Iterator[bytes]:
+        for table, rows in self.tables.items():
+            for key, row in rows.items():
+                yield json_bytes([("put", table, key, row)]) + b"\n"
+
+    def _rewrite(self) -> None:
+        header = json_bytes({"format": FORMAT, "id": random_id()}) + b"\n"
+        write_atomically(self.path, itertools.chain([header], self._snapshot()))
+        self._header, self._stamp = header, file_stamp(self.path)
+        self._offset = self._live = os.path.getsize(self.path)
+
+    def _apply(self, changes: Iterable[Change]) -> None:
+        for verb, table, key, row in changes:
+            rows = self.tables.setdefault(table, {})
+            if verb == "del":
+                rows.pop(key, None)
+            elif verb == "put" or key in rows:
+                rows[key] = {**(rows[key] if verb == "set" else {}), **cast(Json, row)}  # Never changed in place.
+            self.revisions[table] += 1
+        self.revisions[""] += 1
+
+    def _forget(self) -> None:
+        for table in self.revisions:
+            self.revisions[table] += 1
+        self.tables, self._header, self._offset = {}, b"", 0
+
+    def _catch_up(self) -> None:
+        stamp = file_stamp(self.path)
+        if stamp is None:
+            self._forget()
+            self._stamp = None
+            return
+        with open(self.path, "rb") as file:
+            header = line = file.readline(KB)
+            version = as_dict(json_or(header.lstrip(codecs.BOM_UTF8))).get("format")
+            if isinstance(version, int) and version > FORMAT:
+                raise Fault(f"{self.path} is from a newer release. Upgrade.", f"{self.path} 来自更新的版本，请升级。")
+            damaged = version != FORMAT
+            if header != self._header or stamp[1] <= self._offset:
+                self._forget()
+            file.seek(self._offset or len(header))
+            for line in file:
+                try:
+                    self._apply(from_json(line) if line.strip() else ())
+                except (ValueError, TypeError):
+                    damaged = True
+        if damaged:
+            self._set_aside()
+        if damaged or not line.endswith(b"\n"):
+            self._rewrite()
+        else:
+            self._header, self._offset, self._stamp = header, stamp[1], stamp
+
+    def _set_aside(self) -> None:
+        copy = random_id(self.path + local_time(time.time(), ".corrupt-%Y%m%d-"), 2)
+        with open(self.path, "rb") as file:
+            write_atomically(copy, iter(lambda: file.read(CHUNK), b""))
+        log.note(f"{os.path.basename(self.path)} is corrupt: kept it as {copy}, and carried on with what could be read")
+
+
+class Person(NamedTuple):
+    id: str  # Of the mailbox. It outlasts renaming.
+    name: str
+    section: str  # In bridge.ini; empty for the owner and for agents that have named themselves.
+    label: str = ""
+
+    @property
+    def box(self) -> str:
+        return "box/" + self.id
+
+
+def list_names(people: Iterable[Person]) -> str:
+    return ", ".join(person.name for person in people) or "-"
+
+
+class PostOffice:
+    """Mail, tasks and reminders. It knows users by name and nothing of doors.
+
+    The methods below `run` are operations: give one to `run`, which calls it in a thread with the journal open.
+    """
+
+    POLL_SECONDS = 0.05  # Only while someone waits for an arrival.
+
+    def __init__(self, config: Config) -> None:
+        self.journal = Journal(os.path.join(config.data, "post.jsonl"))
+        self.on_change: Callable[[], None] = lambda: None
+        self.people: Dict[str, Person] = {}  # By folded name. Replaced, never changed, so the loop may read it.
+        self._config = config
+        self._basis: object = None
+        self._due: Tuple[int, float] = (0, math.inf)
+        self._reported = 0
+        self._noticed: Dict[str, Tuple[int, int]] = {}  # By mailbox: its revision and its last message when last told.
+        self._update_people()
+
+    async def configure(self, config: Config) -> None:
+        """Take a new config, and record renames while both names are known."""
+        self._config = config
+        if file_stamp(self.journal.path):
+            await self.run(self._record_renames)
+        else:
+            self._update_people()
+
+    def is_stale(self) -> bool:
+        return self.journal.is_stale() or time.time() >= self._due[1]
+
+    async def refresh(self) -> None:
+        """Take in what other processes have written, and deliver reminders that are due."""
+        if self.is_stale():
+            await self.run(lambda: None)
+
+    async def enrol(self, name: str) -> None:
+        await self.run(lambda: self.journal.commit(self._enrol(self.person(name))))
+
+    def may_have_news(self, name: str) -> bool:
+        """Whether `notice` is worth a thread. This runs for every call, so it reads no file."""
+        person = self.people.get(fold(name))
+        told = self._noticed.get(person.id, (0, 0))[0] if person else 0
+        return person is not None and (self.journal.revisions.get(person.box, 0) != told or self.is_stale())
+
+    async def wait(self, caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
+        """Return when the operation `check` says so, when the time is up, or when the caller can wait no longer."""
+        give_up, seen = time.monotonic() + seconds, -1
+        while time.monotonic() < give_up and caller.patient:
+            if seen != self.journal.revisions[""] or self.is_stale():
+                seen = self.journal.revisions[""]
+                if await self.run(check, *args):
+                    return
+            await asyncio.sleep(self.POLL_SECONDS)
+
+    async def run(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> T:
+        def job() -> T:
+            with self.journal.open(patience):
+                self._update_people()
+                self._deliver_reminders()
+                try:
+                    return operation(*args)
+                finally:
+                    self._update_people()
+                    self._note_next_reminder()
+
+        try:
+            return await in_thread(job)
+        finally:
+            if self._reported != self.journal.revisions[""]:
+                self._reported = self.journal.revisions[""]
+                self.on_change()
+
+    # People
+
+    def _update_people(self) -> None:
+        """Give each user a mailbox: the one of their section, else one that bears their name, else a new one."""
+        config, rows = self._config, self.journal.rows("users")
+        basis = config, self.journal.revisions["users"]
+        if basis == self._basis:
+            return
+        by_section = {row["section"]: key for key, row in rows.items()}
+        kept = {by_section[member.section] for member in config.members if member.section in by_section}
+        by_name = {fold(row["name"]): key for key, row in rows.items() if key not in kept}
+        people = {ADMIN: Person(ADMIN, ADMIN, "")}
+        for member in config.members:
+            key = by_section.get(member.section) or by_name.get(fold(member.user)) or self._new_id(member.section)
+            people[fold(member.user)] = Person(key, member.user, member.section, rows.get(key, {}).get("label", ""))
+        for name, key in by_name.items():
+            if rows[key].get("registered"):
+                people.setdefault(name, Person(key, rows[key]["name"], "", rows[key].get("label", "")))
+        self.people, self._basis = people, basis
+
+    def _new_id(self, seed: str) -> str:
+        key = digest(seed, 12)
+        return self._new_id(key) if key in self.journal.rows("users") else key
+
+    def _enrol(self, *people: Person) -> List[Change]:
+        rows = self.journal.rows("users")
+        wanted = {
+            p.id: {"name": p.name, "section": p.section, "label": p.label, "registered": not p.section} for p in people
+        }
+        return [("put", "users", key, row) for key, row in wanted.items() if key != ADMIN and rows.get(key) != row]
+
+    def _record_renames(self) -> None:
+        self.journal.commit(self._enrol(*(p for p in self.people.values() if p.id in self.journal.rows("users"))))
+
+    def person(self, name: str) -> Person:
+        person = self.people.get(fold(name))
+        if person is None and not name:
+            raise Fault("Call agent_register first, to say who you are.", "请先调用 agent_register 说明你是谁。")
+        if person is None:
+            name, names = clip(name, MAX_NAME), list_names(self.people.values())
+            raise Fault(f"There is no user {name}. The users are: {names}.", f"没有用户 {name}。现有用户：{names}。")
+        return person
+
+    def peers(self, name: str) -> List[Person]:
+        own = fold(name)
+        return [person for key, person in self.people.items() if key not in (ADMIN, own)]
+
+    def name_of(self, key: str) -> str:
+        known = (person.name for person in self.people.values() if person.id == key)
+        return next(known, None) or str(self.journal.rows("users").get(key, {}).get("name", "?"))
+
+    def recipients(self, sender: Person, to: str) -> List[Person]:
+        wanted, peers = fold(unquoted(to)), self.peers(sender.name)
+        if wanted in self.people:
+            return [self.people[wanted]]
+        if peers and (wanted in EVERYONE or (len(peers) == 1 and THE_OTHER.fullmatch(wanted))):
+            return peers
+        to, names = clip(to, MAX_NAME), list_names(peers or [self.people[ADMIN]])
+        if not wanted:
+            raise Fault(f"Say whom it is for, in `to`: {names}.", f"请在 to 里写明收件人：{names}。")
+        raise Fault(f"There is no user {to}. You can reach: {names}.", f"没有用户 {to}。可以发给：{names}。")
+
+    def register(self, name: str, label: str, trusted: bool) -> Person:
+        """Name an agent. Only one that the owner started (`trusted`) may take the name of an [agent]."""
+        name = check_user(name)
+        known = self.people.get(fold(name))
+        if known and known.section and not (trusted and known.section.startswith("agent")):
+            raise Fault(f"The name {name} belongs to [{known.section}].", f"名称 {name} 属于 [{known.section}]。")
+        if not known and sum(not person.section for person in self.people.values()) > MAX_REGISTERED:
+            raise Fault(f"There are already {MAX_REGISTERED} agents.", f"已经有 {MAX_REGISTERED} 个智能体了。")
+        earlier = (key for key, row in self.journal.rows("users").items() if row["name"] == name and not row["section"])
+        person = known or Person(next(earlier, None) or self._new_id(name), name, "")
+        person = person._replace(label=one_line(label, 100) or person.label)
+        self.journal.commit(self._enrol(person))
+        return person
+
+    def unregister(self, name: str) -> None:
+        self.journal.commit([("set", "users", self.person(name).id, {"registered": False})])
+
+    # Mail
+
+    def _letter(self, sender: str, content: str, kind: str, extra: Json) -> Json:
+        if not content.strip():
+            raise Fault("The message is empty.", "消息内容为空。")
+        if max(len(content), len(to_json(extra))) > MAX_CONTENT:
+            raise Fault(f"A message may have {MAX_CONTENT} characters.", f"消息最多 {MAX_CONTENT} 个字符。")
+        content = content.encode("utf-8", "replace").decode()
+        letter = {"id": random_id("msg_"), "type": kind, "from": sender, "content": content, "time": int(time.time())}
+        return {**letter, **{key: value for key, value in extra.items() if value}}
+
+    def _make_room(self, key: str) -> Optional[List[Change]]:
+        """The changes that drop a mailbox's oldest read mail to make room for one more, or None if that cannot be."""
+        box = self.journal.rows("box/" + key)
+        excess = max(0, len(box) + 1 - self._config.bridge.mailbox_size)
+        dropped = list(itertools.islice((name for name, row in box.items() if row.get("read")), excess))
+        changes: List[Change] = [("del", "box/" + key, name, None) for name in dropped]
+        for name, kind in itertools.product(dropped, ("on_message", "webhook")):
+            if f"{key}/{kind}/{name}" in self.journal.rows("hooks"):
+                changes.append(("del", "hooks", f"{key}/{kind}/{name}", None))
+        return changes if len(dropped) == excess else None
+
+    def _post(self, letter: Json, keys: Sequence[str], also: Sequence[Change] = ()) -> None:
+        """Put a letter into mailboxes, in one transaction with `also`. Those that must refuse when full ask first."""
+        number = self.journal.rows("counters").get("mail", {}).get("last", 0) + 1
+        changes = [*also, ("put", "counters", "mail", {"last": number})]
+        sections = {person.id: person.section for person in self.people.values()}
+        for key in keys:
+            changes += self._make_room(key) or []
+            changes.append(("put", "box/" + key, letter["id"], {**letter, "to": key, "seq": number}))
+            member = self._config.sections.get(sections.get(key, ""))
+            for kind in ("on_message", "webhook"):
+                if getattr(member, kind, None):
+                    hook = {"to": key, "kind": kind, "message": letter["id"]}
+                    changes.append(("put", "hooks", f"{key}/{kind}/{letter['id']}", hook))
+        self.journal.commit(changes)
+
+    def _with_room(self, people: Sequence[Person]) -> List[Person]:
+        found = [person for person in people if self._make_room(person.id) is not None]
+        if not found:
+            names = list_names(people)
+            raise Fault(f"The mailbox of {names} is full of unread mail.", f"{names} 的信箱已满，全是未读消息。")
+        return found
+
+    def view(self, row: Json) -> Json:
+        """A message as the outside sees it, under the names that AgentBridge uses."""
+        task = self.journal.rows("tasks").get(row.get("task_id", ""), {})
+        status = "recalled" if row.get("recalled") else "read" if row.get("read") else "unread"
+        return {
+            "message_id": row["id"],
+            "type": row["type"],
+            "from": self.name_of(row["from"]),
+            "to": self.name_of(row["to"]),
+            "message": row["content"],
+            "status": task.get("status", status) if row["type"] == "task" else status,
+            "read": bool(row.get("read")),
+            "created_at": row["time"],
+            **{key: row[key] for key in ("task_id", "conversation_id", "reply_to", "metadata", "due") if key in row},
+        }
+
+    def send(self, name: str, to: str, content: str, extra: Json) -> Tuple[str, List[Person], List[Person]]:
+        """Gives the message's id, those who got it, and those whose mailbox was full."""
+        sender = self.person(name)
+        people = self.recipients(sender, to)
+        letter = self._letter(sender.id, content, "message", extra)
+        reached = self._with_room(people)
+        self._post(letter, [person.id for person in reached], self._enrol(sender, *reached))
+        return letter["id"], reached, [person for person in people if person not in reached]
+
+    def _sent_by(self, sender: Person) -> List[Json]:
+        boxes = (rows for table, rows in self.journal.tables.items() if table.startswith("box/"))
+        sent = (row for rows in boxes for row in rows.values() if row["from"] == sender.id)
+        return sorted(sent, key=operator.itemgetter("seq"))
+
+    def recall(self, name: str, message_id: str) -> bool:
+        """Take back a message or a reminder; with no id, the last message. Gives whether someone had read it."""
+        sender = self.person(name)
+        reminder = self.journal.rows("reminders").get(message_id)
+        if reminder and reminder["from"] == sender.id:
+            self.journal.commit([("del", "reminders", message_id, None)])
+            return False
+        sent = [row for row in self._sent_by(sender) if row["type"] in ("message", "reminder")]
+        copies = [row for row in sent if row["id"] == (message_id or sent[-1]["id"])]
+        if not copies:
+            raise Fault("You have sent no message with that id.", "你没有发过这个 ID 的消息。")
+        erased = {"content": "", "metadata": None, "recalled": True, "read": True}
+        self.journal.commit([("set", "box/" + row["to"], row["id"], erased) for row in copies])
+        return any(row.get("read") and not row.get("recalled") for row in copies)
+
+    def _inbox(self, name: str, sender: str = "", conversation: str = "") -> List[Json]:
+        rows = list(self.journal.rows(self.person(name).box).values())
+        if sender and fold(sender) != fold(name):
+            senders = {person.id for person in self.recipients(self.person(name), sender)}
+            rows = [row for row in rows if row["from"] in senders]
+        return [row for row in rows if row.get("conversation_id") == conversation] if conversation else rows
+
+    def has_unread(self, name: str, sender: str = "", conversation: str = "") -> bool:
+        return not all(row.get("read") for row in self._inbox(name, sender, conversation))
+
+    def listing(self, name: str, outbox: bool, limit: int) -> Tuple[List[Json], int]:
+        """The newest messages of a box, oldest first and left unmarked, and how many there are in all."""
+        rows = self._sent_by(self.person(name)) if outbox else self._inbox(name)
+        return [self.view(row) for row in rows[-limit:]], len(rows)
+
+    def position(self, name: str) -> Tuple[int, int]:
+        rows = self._inbox(name)
+        return sum(not row.get("read") for row in rows), len(rows)
+
+    def reset_position(self, name: str) -> int:
+        box, rows = self.person(name).box, [row for row in self._inbox(name) if not row.get("recalled")]
+        self.journal.commit([("set", box, row["id"], {"read": False, "offset": 0}) for row in rows])
+        return len(rows)
+
+    def take(self, name: str, reading: "Reading") -> None:
+        """Mark as read what `reading` asks for and its reply has room for. A longer message is read in parts."""
+        rows = self._inbox(name, reading.sender, reading.conversation)
+        unread = [row for row in rows if not row.get("read")]
+        wanted = unread[: reading.limit]
+        if not reading.unread_only:  # Then the newest of the rest, as context.
+            read = [row for row in rows if row.get("read")]
+            wanted += read[::-1][: reading.limit - len(wanted)]
+        box, room = self.person(name).box, reading.room
+        taken: Dict[int, Json] = {}
+        changes: List[Change] = []
+        for row in wanted:
+            start = row.get("offset", 0)
+            view = {**self.view(row), "message": ""}
+            room -= len(json_bytes(reading.show(view))) + 40
+            end = start + fitting(row["content"], room, start)
+            if taken and (end < len(row["content"]) or room < 4):
+                break
+            view.update(message=row["content"][start:end], **({"partial": True} if end < len(row["content"]) else {}))
+            room -= len(json_bytes(view["message"]))
+            taken[row["seq"]] = view
+            if not row.get("read"):
+                changes.append(
+                    ("set", box, row["id"], {"offset": end} if "partial" in view else {"read": True, "offset": 0})
+                )
+                reading.undo.append(("set", box, row["id"], {"read": False, "offset": start}))
+        self.journal.commit(changes)
+        reading.taken = [taken[number] for number in sorted(taken)]
+        reading.left = len(unread) - sum("read" in cast(Json, change[3]) for change in changes)
+        if reading.left:
+            self.notice(name)  # The reply itself says that there is more.
+
+    def put_back(self, name: str, reading: "Reading") -> None:
+        self.journal.commit([c for c in reading.undo if not self.journal.rows(c[1]).get(c[2], {}).get("recalled")])
+        self._noticed.pop(self.person(name).id, None)
+
+    def notice(self, name: str) -> str:
+        """One line about unread mail, if any has arrived since the last such line."""
+        person = self.person(name)
+        rows = self.journal.rows(person.box)
+        told = self._noticed.get(person.id, (0, 0))[1]
+        new = list(itertools.takewhile(lambda row: row["seq"] > told, reversed(rows.values())))
+        self._noticed[person.id] = self.journal.revisions[person.box], new[0]["seq"] if new else told
+        for row in new:
+            if not row.get("read"):
+                count, sender = self.position(name)[0], clip(self.name_of(row["from"]), 20)
+                return tr(
+                    f"[You have {count} unread message(s), the latest from {sender}. Call read_messages.]",
+                    f"[你有 {count} 条未读消息，最新一条来自{sender}。请调用 read_messages。]",
+                )
+        return ""
+
+    # Reminders
+
+    def remind(self, name: str, to: str, content: str, due: float) -> Tuple[str, List[Person]]:
+        sender = self.person(name)
+        people = self._with_room(
+            [sender] if fold(to) in ("", "me", "myself", "我", "自己") else self.recipients(sender, to)
+        )
+        self._check_open(sender, self.journal.rows("reminders").values())
+        letter = self._letter(sender.id, content, "reminder", {"due": due, "for": [person.id for person in people]})
+        self.journal.commit([*self._enrol(sender, *people), ("put", "reminders", letter["id"], letter)])
+        return letter["id"], people
+
+    def reminders(self, name: str) -> List[Json]:
+        own = self.person(name).id
+        rows = sorted(self.journal.rows("reminders").values(), key=operator.itemgetter("due"))
+        return [self.view({**row, "to": key}) for row in rows for key in row["for"] if own in (row["from"], key)]
+
+    def _note_next_reminder(self) -> None:
+        revision = self.journal.revisions["reminders"]
+        if revision != self._due[0]:
+            self._due = revision, min((row["due"] for row in self.journal.rows("reminders").values()), default=math.inf)
+
+    def _deliver_reminders(self) -> None:
+        self._note_next_reminder()
+        if time.time() < self._due[1]:
+            return
+        with contextlib.suppress(OSError):  # On a full disk they stay due, and reading still works.
+            for row in sorted(self.journal.rows("reminders").values(), key=operator.itemgetter("due")):
+                if row["due"] <= time.time():
+                    letter = {key: value for key, value in row.items() if key != "for"}
+                    self._post({**letter, "time": int(row["due"])}, row["for"], [("del", "reminders", row["id"], None)])
+
+    @staticmethod
+    def _check_open(creator: Person, rows: Iterable[Json]) -> None:
+        if sum(row["from"] == creator.id and row.get("status") not in ENDED for row in rows) >= MAX_OPEN:
+            raise Fault(
+                f"You already have {MAX_OPEN} waiting. Cancel some.", f"你已有 {MAX_OPEN} 项未完成，请先取消一些。"
+            )
+
+    # Tasks
+
+    def task_view(self, task: Json) -> Json:
+        view = {key: value for key, value in task.items() if key not in ("worker", "letter")}
+        return {**view, "from": self.name_of(task["from"]), "to": self.name_of(task["to"])}
+
+    def accepts(self, agent: Agent, creator: str) -> bool:
+        """Whether an agent's worker is woken for this creator's tasks."""
+        return bool(agent.worker) and not {fold(creator), "*"}.isdisjoint(map(fold, agent.accept_from))
+
+    def create_task(self, name: str, to: str, text: str, extra: Json, expects_response: bool) -> Json:
+        creator = self.person(name)
+        people = self.recipients(creator, to)
+        if len(people) > 1:
+            raise Fault(
+                f"A task goes to one user: {list_names(people)}.", f"任务只能交给一个人：{list_names(people)}。"
+            )
+        self._with_room(people)
+        if expects_response and len(self.journal.rows(creator.box)) >= self._config.bridge.mailbox_size + MAX_OPEN:
+            self._with_room([creator])
+        self._check_open(creator, self.journal.rows("tasks").values())
+        key = random_id("task-", 5)
+        letter = self._letter(creator.id, text, "task", {**extra, "task_id": key})
+        task = {"task_id": key, "from": creator.id, "to": people[0].id, "message": letter["content"]}
+        task.update(extra, status="pending", result=None, expects_response=expects_response, letter=letter["id"])
+        task.update(created_at=letter["time"], updated_at=letter["time"])
+        self._post(letter, [people[0].id], [*self._enrol(creator, *people), ("put", "tasks", key, task)])
+        return self.task_view(task)
+
+    def _tasks_of(self, name: str) -> Dict[str, Json]:
+        own = self.person(name).id
+        return {key: row for key, row in self.journal.rows("tasks").items() if own in (row["from"], row["to"], ADMIN)}
+
+    def tasks(self, name: str) -> List[Json]:
+        return [self.task_view(task) for task in self._tasks_of(name).values()]
+
+    def _task(self, name: str, key: str) -> Json:
+        task = self._tasks_of(name).get(key.strip())
+        if task is None:
+            raise Fault(
+                "You have no task with that id. get_task without an id lists them.",
+                "没有这个任务。get_task 不带 ID 可列出任务。",
+            )
+        return task
+
+    def task(self, name: str, key: str) -> Json:
+        return self.task_view(self._task(name, key))
+
+    def task_moved(self, name: str, seen: Json) -> bool:
+        return self.task(name, seen["task_id"]) != seen
+
+    def reply_task(self, name: str, key: str, status: str, text: str, metadata: Optional[Json]) -> Json:
+        own, task = self.person(name).id, self._task(name, key)
+        if task["status"] in ENDED:
+            raise Fault(f"The task has already ended as {task['status']}.", f"任务已经结束（{task['status']}）。")
+        if own != task["to"] and status != "cancelled":
+            assignee = self.name_of(task["to"])
+            raise Fault(
+                f"Only {assignee} can report on it; you may cancel it.", f"只有 {assignee} 能汇报，你只能取消。"
+            )
+        self._move_task(task, own, status, text, metadata)
+        return self.task(name, key)
+
+    def _move_task(self, task: Json, actor: str, status: str, text: str, metadata: Optional[Json] = None) -> None:
+        key = task["task_id"]
+        extra = {"task_id": key, "conversation_id": task.get("conversation_id"), "metadata": metadata}
+        letter = self._letter(actor, text or status, "result", {**extra, "reply_to": task["letter"]})
+        letter["content"] = f"{status}: {letter['content']}" if text else status
+        update = {"status": status, "updated_at": letter["time"], "result": text or task["result"]}
+        update.update({"result_metadata": metadata} if metadata else {})
+        changes: List[Change] = [
+            ("set", "tasks", key, update),
+            ("set", "box/" + task["to"], task["letter"], {"read": True}),
+        ]
+        if status not in ENDED:
+            self.journal.commit(changes)
+            return
+        changes[:1] = [("del", "tasks", key, None), ("put", "tasks", key, {**task, **update})]  # Now the newest.
+        ended = [name for name, row in self.journal.rows("tasks").items() if row["status"] in ENDED]
+        changes += [("del", "tasks", name, None) for name in ended[: max(0, len(ended) + 1 - KEPT_TASKS)]]
+        told = {task["to"], task["from"] if task["expects_response"] else actor} - {actor}
+        self._post(letter, sorted(told or {actor} & {task["from"]} & {task["to"]}), changes)
+
+    def claim_task(self, agent: Agent) -> Optional[Json]:
+        """Mark the oldest task that an agent's worker may run as running, before it runs."""
+        own = self.person(agent.user).id
+        for key, task in self.journal.rows("tasks").items():
+            if task["to"] == own and task["status"] == "pending" and self.accepts(agent, self.name_of(task["from"])):
+                claim: Change = (
+                    "set",
+                    "tasks",
+                    key,
+                    {"status": "running", "worker": True, "updated_at": int(time.time())},
+                )
+                self.journal.commit([claim, ("set", "box/" + own, task["letter"], {"read": True})])
+                return self.task_view(task)
+        return None
+
+    def task_status(self, key: str) -> str:
+        return str(self.journal.rows("tasks").get(key, {}).get("status", "cancelled"))
+
+    def end_work(self, key: str, status: str, text: str) -> None:
+        if self.task_status(key) == "running":
+            task = self.journal.rows("tasks")[key]
+            self._move_task(task, task["to"], status, text)
+
+    def fail_interrupted(self) -> None:
+        text = tr(
+            "The bridge stopped during the work, which was not run again.", "桥接在任务执行中停止，任务没有重新执行。"
+        )
+        for key in [key for key, task in self.journal.rows("tasks").items() if task.get("worker")]:
+            self.end_work(key, "failed", text)
+
+    # Hooks
+
+    def errands(self) -> Set[Tuple[str, str]]:
+        """(section, kind) for each hook or worker that has something waiting."""
+        waiting = {(hook["to"], hook["kind"]) for hook in self.journal.rows("hooks").values()}
+        waiting |= {
+            (task["to"], "worker") for task in self.journal.rows("tasks").values() if task["status"] == "pending"
+        }
+        sections = {person.id: person.section for person in self.people.values()}
+        return {(sections[key], kind) for key, kind in waiting if sections.get(key)}
+
+    def next_hook(self, name: str, kind: str, done: str) -> Optional[Tuple[str, Optional[Json]]]:
+        """Strike off the hook `done`, and give the next one's key and message: None if that was recalled."""
+        self.journal.commit([("del", "hooks", done, None)] if done else [])
+        person = self.person(name)
+        for key, hook in self.journal.rows("hooks").items():
+            if hook["to"] == person.id and hook["kind"] == kind:
+                row = self.journal.rows(person.box).get(hook["message"])
+                return key, {**self.view(row), "content": row["content"]} if row and not row.get("recalled") else None
+        return None
+
+
+class Reading:
+    """What a reader asks of `PostOffice.take`, and what came of it."""
+
+    def __init__(self, room: int, show: Callable[[Json], Any], limit: int = 100, unread_only: bool = True) -> None:
+        self.room = room
+        self.show = show
+        self.limit = limit
+        self.unread_only = unread_only
+        self.sender = self.conversation = ""
+        self.taken: List[Json] = []
+        self.undo: List[Change] = []
+        self.left = 0
+
+
+class Courier:
+    """Fires hooks and wakes workers. Only `run` has one, so each fires once, whichever process posted the mail."""
+
+    HOOK_SECONDS = 30
+    HOOK_TRIES = 5  # Then the hook is given up; the message itself stays in the mailbox.
+
+    def __init__(self, world: World) -> None:
+        self._world = world
+        self._post = world.post
+        self._wake = Flag()
+        self._errands: Dict[Tuple[str, str], asyncio.Task[None]] = {}
+        self._again: Set[Tuple[str, str]] = set()
+        self._seen: object = None
+
+    def look(self) -> None:
+        revisions = self._post.journal.revisions
+        state = revisions.get("hooks"), revisions.get("tasks"), self._world.config
+        if state != self._seen and any(state[:2]):
+            self._seen = state
+            self._wake.set()
+
+    async def run(self) -> None:
+        recovered = False
+        try:
+            while await self._wake.wait():
+                self._wake.clear()
+                try:
+                    if not recovered:
+                        await self._post.run(self._post.fail_interrupted)
+                        recovered = True
+                    for errand in await self._post.run(self._post.errands):
+                        self._again.add(errand)
+                        if errand not in self._errands:
+                            self._errands[errand] = spawn(self._run_errand(*errand))
+                except Exception as error:
+                    await self._pause_after(error)
+        finally:
+            await cancel_all(self._errands.values())
+
+    async def _pause_after(self, error: Exception) -> None:
+        log.note(f"hooks and workers are held up: {as_fault(error).text.en}")
+        await asyncio.sleep(jittered(self._world.config.bridge.retry_max))
+        self._wake.set()
+
+    async def _run_errand(self, section: str, kind: str) -> None:
+        try:
+            while (section, kind) in self._again:
+                self._again.discard((section, kind))
+                await (self._work(section) if kind == "worker" else self._fire_hooks(section, kind))
+        except Exception as error:
+            await self._pause_after(error)
+        finally:
+            del self._errands[section, kind]
+
+    async def _fire_hooks(self, section: str, kind: str) -> None:
+        done = ""
+        while section in self._world.config.sections:
+            member = self._world.config.sections[section]
+            hook = await self._post.run(self._post.next_hook, member.user, kind, done)
+            if hook is None:
+                return
+            done, message = hook
+            for attempt in range(self.HOOK_TRIES if message and getattr(member, kind) else 0):
+                await asyncio.sleep(attempt and self._world.config.bridge.retry_min * 4 ** (attempt - 1))
+                try:
+                    await self._fire(member, kind, json_bytes(message))
+                    break
+                except (Fault, OSError) as error:
+                    log.note(
+                        f"{kind} of {member.user}, try {attempt + 1} of {self.HOOK_TRIES}: {as_fault(error).text.en}"
+                    )
+
+    async def _fire(self, member: Member, kind: str, payload: bytes) -> None:
+        config = self._world.config
+        if kind == "webhook":
+            site, headers = Http(self._world.network, member.webhook), {"Content-Type": "application/json"}
+            status = (await download(site, "POST", headers, payload, self.HOOK_SECONDS)).status
+            failure = f"HTTP {status}" if status >= 300 else ""
+        else:
+            env = config.child_env(member.env)
+            ran = await run_program(member.on_message, config.home, env, self.HOOK_SECONDS, payload.decode() + "\n")
+            failure = f"{ran.verdict().en} {ran.errors[-200:]}" if ran.cut or ran.status else ""
+        if failure:
+            raise Fault(failure, failure)
+
+    async def _work(self, section: str) -> None:
+        post = self._post
+        while getattr(self._world.config.sections.get(section), "worker", None):
+            agent = self._world.config.sections[section]
+            task = await post.run(post.claim_task, agent)
+            if task is None:
+                return
+            key = task["task_id"]
+            log.note(f"worker {agent.user}: started {key}")
+            work = spawn(self._run_worker(agent, task))
+            try:
+                while not (await asyncio.wait([work], timeout=0.2))[0]:
+                    if post.is_stale():
+                        await post.run(post.task_status, key)
+                    if post.task_status(key) == "cancelled":
+                        break
+            finally:
+                await cancel_all([work])
+            status, text = ("cancelled", "") if work.cancelled() else work.result()
+            log.note(f"worker {agent.user}: {key} {status}")
+            await post.run(post.end_work, key, status, SECRETS.hide(text))
+
+    async def _run_worker(self, agent: Agent, task: Json) -> Tuple[str, str]:
+        config = self._world.config
+        env = config.child_env({"PYTHONIOENCODING": "utf-8", "XIAOZHI_TASK_ID": task["task_id"], **agent.env})
+        try:
+            ran = await run_program(agent.worker, config.path(agent.cwd), env, agent.timeout, task["message"])
+        except (Fault, OSError) as error:
+            return "failed", str(as_fault(error))
+        if ran.cut or ran.status:
+            return "failed", "\n".join(filter(None, (str(ran.verdict()), ran.output, ran.errors[-2000:])))
+        return "completed", ran.output
+
+
+# ======================================================================================================================
+# Built-ins
+# ======================================================================================================================
+# Descriptions are short on purpose: all of them together must stay under 12 KB in either language.
+
+# ---- Files -----------------------------------------------------------------------------------------------------------
+
+MAX_READ = 128 * KB  # Of one read_file; it says where to go on.
+MAX_EDIT = 64 * MB
+MAX_LISTED = 200
+MAX_FOUND = 50
+SEARCH_SECONDS = 20
+
+
+class Workspace:
+    """`files_root`, less whatever belongs to the bridge. Every path of a file tool goes through `locate`."""
+
+    def __init__(self, config: Config, writing: bool = False) -> None:
+        self.root = os.path.realpath(config.path(config.bridge.files_root))
+        if not os.path.isdir(self.root):
+            os.makedirs(self.root, exist_ok=True)
+        cache = os.path.join(os.path.dirname(SCRIPT), "__pycache__")
+        own = [SCRIPT, cache, *map(config.path, ("bridge.ini", ".env", "data"))]
+        if writing:  # Changing a program that the config runs, or the roots that it trusts, would be running code.
+            own += [config.path(config.bridge.ca_file)] * bool(config.bridge.ca_file) + list(self._programs(config))
+        self._own = {self._key(form) for path in own for form in (os.path.realpath(path), self._unresolved(path))}
+        self._own_files = {stamp for stamp in map(self._identity, own) if stamp}
+
+    @staticmethod
+    def _programs(config: Config) -> Iterator[str]:
+        for section in config.sections.values():
+            for key, folder in (("command", "cwd"), ("worker", "cwd"), ("on_message", "")):
+                for index, word in enumerate(getattr(section, key, ())):
+                    path = config.path(os.path.join(getattr(section, folder, "."), word))
+                    if os.path.isfile(path) or (index == 0 and os.path.dirname(word)):
+                        yield path
+
+    @staticmethod
+    def _key(path: str) -> str:
+        return os.path.join(path, "").casefold()  # Some disks ignore case.
+
+    @staticmethod
+    def _unresolved(path: str) -> str:
+        return os.path.join(os.path.realpath(os.path.dirname(path)), os.path.basename(path))
+
+    @staticmethod
+    def _identity(path: str) -> Optional[Tuple[int, int]]:
+        with contextlib.suppress(OSError):
+            status = os.stat(path)
+            return (status.st_dev, status.st_ino) if status.st_ino else None
+        return None
+
+    def is_own(self, path: str, by_name: bool = False) -> bool:
+        """Whether a resolved path is one of ours, is inside one, is a draft or backup of one, or a hard link to one."""
+        key = self._key(path)
+        if key.startswith(tuple(self._own)) or re.search(r"[\\/](bridge\.ini|\.env)(\.(tmp-\w+|bak|swp)|~).$", key):
+            return True
+        return not by_name and self._identity(path) in self._own_files
+
+    def locate(self, path: str, whole_tree: bool = False) -> str:
+        """The real path. With `whole_tree`, the link itself if it is one, and only if nothing of ours lies inside."""
+        path = unquoted(path)
+        if "\0" in path or len(path) > 4 * KB or (WINDOWS and self._is_odd_on_windows(path)):
+            raise Fault("That is not a usable file name.", "文件名不可用。")
+        joined = os.path.join(self.root, "" if path in ("/", "~") else path)
+        found = [os.path.realpath(joined)] + [self._unresolved(os.path.normpath(joined))] * whole_tree
+        for real in found:
+            if not os.path.normcase(os.path.join(real, "")).startswith(os.path.normcase(os.path.join(self.root, ""))):
+                raise Fault(
+                    "That is outside the workspace. Use a path relative to it.", "路径在工作区之外，请用相对路径。"
+                )
+            if self.is_own(real) or (whole_tree and any(own.startswith(self._key(real)) for own in self._own)):
+                raise Fault("That belongs to the bridge and is out of reach.", "这是桥接自己的文件，不能访问。")
+        return found[-1]
+
+    @staticmethod
+    def _is_odd_on_windows(path: str) -> bool:
+        """Streams, devices, other hosts' shares, and endings that Windows drops."""
+        odd = r"^[\\/]{2}|..:|[^.\\/][. ]+([\\/]|$)|(^|[\\/])(con|prn|aux|nul|com\d|lpt\d|con(in|out)\$)([.\\/]|$)"
+        return bool(re.search(odd, path, re.I))
+
+    def shown(self, path: str) -> str:
+        return os.path.relpath(path, self.root).replace(os.sep, "/")
+
+    def existing(self, path: str, whole_tree: bool = False) -> str:
+        real = self.locate(path, whole_tree)
+        if not os.path.lexists(real):
+            raise Fault(f"{self.shown(real)} does not exist.", f"{self.shown(real)} 不存在。")
+        return real
+
+    def vacant(self, path: str, overwrite: bool) -> str:
+        """A path that may be written, with its folders made."""
+        real = self.locate(path)
+        if os.path.lexists(real):
+            self._check_regular(real)
+            if not overwrite:
+                name = self.shown(real)
+                raise Fault(
+                    f"{name} exists. Pass overwrite=true to replace it.", f"{name} 已存在。要覆盖请传 overwrite=true。"
+                )
+        os.makedirs(os.path.dirname(real), exist_ok=True)
+        return real
+
+    def _check_regular(self, real: str) -> None:
+        if not os.path.isfile(real):
+            name = self.shown(real)
+            raise Fault(
+                f"{name} is a folder or a special file, not a regular file.",
+                f"{name} 是文件夹或特殊文件，不是普通文件。",
+            )
+
+    def open(self, path: str) -> BinaryIO:
+        real = self.existing(path)
+        self._check_regular(real)
+        return open(real, "rb")
+
+    def entries(self, folder: str) -> "Iterator[os.DirEntry[str]]":
+        may_hold_own = any(own.startswith(self._key(folder)) for own in self._own)
+        with os.scandir(folder) as found:
+            yield from (entry for entry in found if not (may_hold_own and self.is_own(entry.path, by_name=True)))
+
+    def walk(self, folder: str) -> "Iterator[os.DirEntry[str]]":
+        """Breadth first, never through a link."""
+        folders = collections.deque([folder])
+        while folders:
+            with contextlib.suppress(OSError):
+                for entry in self.entries(folders.popleft()):
+                    if entry.is_dir(follow_symlinks=False) and os.path.realpath(entry.path) == entry.path:
+                        folders.append(entry.path)
+                    yield entry
+
+
+def decode_file(data: bytes, name: str, final: bool = True) -> str:
+    """UTF-8 text, less a character that is cut short at the end unless `final`."""
+    with contextlib.suppress(UnicodeDecodeError):
+        if b"\0" not in data:
+            return codecs.getincrementaldecoder("utf-8")().decode(data, final)
+    if b"\0" in data and not data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)):
+        raise Fault(f"{name} is a binary file, not text.", f"{name} 是二进制文件，不是文本。")
+    raise Fault(
+        f"{name} is not UTF-8 text (it may be GBK, UTF-16 or binary).",
+        f"{name} 不是 UTF-8 文本（可能是 GBK、UTF-16 或二进制）。",
+    )
+
+
+def skip_lines(file: BinaryIO, count: int) -> None:
+    while count:
+        chunk = file.read(4 * CHUNK)
+        found = chunk.count(b"\n")
+        if not chunk or found >= count:
+            file.seek(-len(chunk.split(b"\n", count)[-1]), os.SEEK_CUR)
+            return
+        count -= found
+
+
+@builtin(
+    "files",
+    "Read a text file in the workspace.",
+    "读取工作区里的文本文件。",
+    "blocks",
+    start_line=Arg(low=1),
+    lines=Arg(low=1),
+    offset=Arg(low=0),
+)
+def read_file(caller: Caller, path: str, start_line: int = 1, lines: int = 2000, offset: int = 0) -> str:
+    with Workspace(caller.world.config).open(path) as file:
+        file.seek(min(offset, 2**53))
+        skip_lines(file, start_line - 1)
+        start = file.tell()
+        data = file.read(MAX_READ)
+        size = os.fstat(file.fileno()).st_size
+    *whole, rest = data.split(b"\n", min(lines, MAX_READ))
+    if whole and (len(whole) == lines or start + len(data) < size):
+        data = data[: len(data) - len(rest)]
+    text = decode_file(data, path, start + len(data) >= size)
+    end = start + len(text.encode())
+    if end < size:
+        onward = f"start_line={start_line + len(whole)}" if whole and not offset else f"offset={end}"
+        text += "\n" * (text[-1:] != "\n") + tr(
+            f"[The file goes on: read with {onward}.]", f"[文件未完：用 {onward} 继续读。]"
+        )
+    nothing = (
+        tr("(Nothing there: past the end.)", "（已超出文件末尾。）")
+        if size
+        else tr("(The file is empty.)", "（文件为空。）")
+    )
+    return text.lstrip("\ufeff") or nothing
+
+
+FILE_CHANGES = threading.Lock()  # Two calls at once must not both pass a check, or both edit one old text.
+
+
+@builtin("files", "Write a text file.", "写入文本文件。", "blocks")
+def write_file(caller: Caller, path: str, content: str, overwrite: bool = False) -> str:
+    workspace, data = Workspace(caller.world.config, writing=True), content.encode("utf-8", "replace")
+    with FILE_CHANGES:
+        real = workspace.vacant(path, overwrite)
+        write_atomically(real, [data], None)
+    return tr("Wrote ", "已写入 ") + f"{workspace.shown(real)} ({human_size(len(data))})"
+
+
+@builtin("files", "Replace exact text in a file.", "替换文件中的一段文字。", "blocks")
+def edit_file(caller: Caller, path: str, old_text: str, new_text: str, replace_all: bool = False) -> str:
+    workspace = Workspace(caller.world.config, writing=True)
+    old, new = (text.encode("utf-8", "replace") for text in (old_text, new_text))
+    if not old:
+        raise Fault("old_text is empty.", "old_text 不能为空。")
+    with FILE_CHANGES:
+        with workspace.open(path) as file:
+            head = file.read(CHUNK)
+            decode_file(head, path, len(head) < CHUNK)
+            if b"\r\n" in head and b"\r" not in old + new:
+                old, new = old.replace(b"\n", b"\r\n"), new.replace(b"\n", b"\r\n")
+            size = os.fstat(file.fileno()).st_size
+            count = sum(len(pieces) - 1 for pieces in split_file(file, old)) if size <= MAX_EDIT else 0
+        if max(size, size + count * (len(new) - len(old))) > MAX_EDIT:
+            raise Fault(
+                f"Only files up to {human_size(MAX_EDIT)} are edited.", f"只能编辑 {human_size(MAX_EDIT)} 以内的文件。"
+            )
+        if count == 0:
+            raise Fault(
+                "old_text is not in the file. Read it, and copy the text exactly.",
+                "文件里没有 old_text，请先读取再照抄。",
+            )
+        if count > 1 and not replace_all:
+            raise Fault(
+                f"old_text occurs {count} times. Give more of it, or pass replace_all=true.",
+                f"old_text 出现了 {count} 次。请给出更长的文字，或传 replace_all=true。",
+            )
+
+        def edited() -> Iterator[bytes]:
+            with workspace.open(path) as file:  # Closed before the rename, as Windows demands.
+                yield from map(new.join, split_file(file, old))
+
+        write_atomically(workspace.locate(path), edited(), None)
+    return tr(f"Replaced {count} occurrence(s).", f"已替换 {count} 处。")
+
+
+def split_file(file: BinaryIO, separator: bytes) -> Iterator[List[bytes]]:
+    """The file in runs, each split at the separator, which never straddles two runs."""
+    file.seek(0)
+    carried = b""
+    for chunk in iter(lambda: file.read(4 * CHUNK), b""):
+        pieces = (carried + chunk).split(separator)
+        keep = max(0, len(pieces[-1]) - len(separator) + 1)
+        pieces[-1], carried = pieces[-1][:keep], pieces[-1][keep:]
+        yield pieces
+    yield [carried]
+
+
+@builtin("files", "List a folder of the workspace.", "列出工作区里的文件夹。", "blocks", offset=Arg(low=0))
+def list_directory(caller: Caller, path: str = ".", offset: int = 0) -> str:
+    workspace = Workspace(caller.world.config)
+    folder = workspace.existing(path)
+    if not os.path.isdir(folder):
+        raise Fault(f"{path} is not a folder.", f"{path} 不是文件夹。")
+    most = 500_000
+    entries = itertools.islice(workspace.entries(folder), most)
+    names = sorted(entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in entries)
+    lines = []
+    for name in names[offset : offset + MAX_LISTED]:
+        stamp = not name.endswith("/") and not os.path.islink(f"{folder}/{name}") and file_stamp(f"{folder}/{name}")
+        lines.append(f"{name} ({human_size(stamp[1])})" if stamp else name)
+    if len(names) > offset + MAX_LISTED:
+        total, onward = f"{len(names)}{'+' * (len(names) == most)}", offset + MAX_LISTED
+        lines.append(
+            tr(f"[{total} entries in all: go on with offset={onward}.]", f"[共 {total} 项：用 offset={onward} 继续。]")
+        )
+    return "\n".join(lines) or tr("(Nothing here.)", "（没有内容。）")
+
+
+@builtin(
+    "files",
+    "Find files by name (pattern, as *.txt) or by content.",
+    "按名称（pattern，如 *.txt）或内容查找文件。",
+    "blocks",
+)
+def search_files(caller: Caller, pattern: str = "", content: str = "", path: str = ".") -> str:
+    if not (pattern or content) or pattern.count("*") > 4 or len(pattern + content) > 1000:
+        raise Fault(
+            "Give a short pattern (at most four *), content, or both.", "请给出简短的 pattern（最多四个 *）或 content。"
+        )
+    workspace = Workspace(caller.world.config)
+    pattern = re.sub(r"^(\*\*/)+", "", pattern)
+    matches = re.compile(fnmatch.translate(pattern if re.search(r"[*?]", pattern) else f"*{pattern}*"), re.I).match
+    needle, give_up = content.encode("utf-8", "replace").lower(), time.monotonic() + SEARCH_SECONDS
+    found: List[str] = []
+    for entry in workspace.walk(workspace.existing(path)):
+        if matches(workspace.shown(entry.path) if "/" in pattern else entry.name):
+            hit = ""
+            if needle and entry.is_file(follow_symlinks=False):
+                with contextlib.suppress(OSError), open(entry.path, "rb", buffering=0) as file:
+                    hit = first_hit(file, needle, give_up)
+            if (hit or not needle) and not workspace.is_own(entry.path):
+                found.append(workspace.shown(entry.path) + hit)
+        if len(found) >= MAX_FOUND or time.monotonic() > give_up:
+            found = [
+                *sorted(found),
+                tr(
+                    "[Stopped early; there may be more. Narrow the search.]", "[已提前停止，可能还有更多。请缩小范围。]"
+                ),
+            ]
+            return "\n".join(found)
+    return "\n".join(sorted(found)) or tr("Nothing found.", "没有找到。")
+
+
+def first_hit(file: BinaryIO, needle: bytes, give_up: float) -> str:
+    """`:line: text` for the first place where a text file has the needle, in any ASCII case."""
+    line, window = 1, b""
+    while time.monotonic() < give_up:
+        chunk = file.read(CHUNK)
+        if not chunk or b"\0" in chunk:
+            break
+        window += chunk
+        at = window.lower().find(needle)
+        if at >= 0:
+            before, after = window[max(0, at - 120) : at].split(b"\n")[-1], window[at : at + 240].split(b"\n")[0]
+            line += window.count(b"\n", 0, at)
+            return f":{line}: " + (before + after).decode("utf-8", "ignore").strip()
+        line += window.count(b"\n", 0, -len(needle))
+        window = window[-len(needle) :]
+    return ""
+
+
+@builtin("files", "Move or rename a file or folder.", "移动或重命名文件、文件夹。", "blocks")
+def move_file(caller: Caller, source: str, destination: str, overwrite: bool = False) -> str:
+    import shutil
+
+    workspace = Workspace(caller.world.config, writing=True)
+    with FILE_CHANGES:
+        origin = workspace.existing(source, whole_tree=True)
+        if origin == workspace.root:
+            raise Fault("The workspace itself cannot be moved.", "不能移动工作区本身。")
+        if os.path.isdir(workspace.locate(destination)) or destination.endswith("/"):
+            destination = os.path.join(destination, os.path.basename(origin))
+        workspace.locate(destination, whole_tree=True)
+        target = workspace.vacant(destination, overwrite)
+        shutil.move(origin, target)
+    return tr("Moved to ", "已移动到 ") + workspace.shown(target)
+
+
+@builtin("files", "Size and date of a file.", "文件的大小和修改时间。", "blocks rare")
+def file_info(caller: Caller, path: str) -> str:
+    workspace = Workspace(caller.world.config)
+    real = workspace.existing(path)
+    status = os.stat(real)
+    kinds = {stat.S_IFDIR: tr("folder", "文件夹"), stat.S_IFREG: tr("file", "文件")}
+    kind = kinds.get(stat.S_IFMT(status.st_mode), tr("special file", "特殊文件"))
+    size, changed = f"{human_size(status.st_size)} ({status.st_size})", local_time(status.st_mtime)
+    return workspace.shown(real) + tr(f": {kind}, {size}, modified {changed}", f"：{kind}，{size}，修改于 {changed}")
+
+
+# ---- Web -------------------------------------------------------------------------------------------------------------
+
+BROWSER_HEADERS = {
+    "User-Agent": "Mozilla/5.0 (Windows NT 10.0; Win64; x64) AppleWebKit/537.36 (KHTML, like Gecko) "
+    "Chrome/140.0.0.0 Safari/537.36",
+    "Accept": "text/html,application/xhtml+xml,application/json;q=0.9,*/*;q=0.8",
+    "Accept-Language": "zh-CN,zh;q=0.9,en;q=0.8",
+    "Accept-Encoding": "gzip",
+}
+VOID_TAGS = frozenset("area base br col embed hr img input link meta source track wbr".split())
+UNSPOKEN_TAGS = frozenset("script style noscript template svg iframe select textarea button".split())
+INLINE_TAGS = frozenset(
+    "a abbr b bdi cite code em font i img kbd mark q s small span strong sub sup time u wbr".split()
+)
+FURNITURE = frozenset("nav header footer aside dialog title menu sidebar breadcrumb navbar ad ads".split())
+STOP_WORDS = frozenset(
+    "a an and are for how in is it me my of on or please the to what with 什么 怎么 如何 一下 帮我".split()
+)
+
+
+class Element:
+    """A node of a page, with only what the search engines' results and a page's main text need."""
+
+    __slots__ = ("children", "link", "names", "tag")
+
+    def __init__(self, tag: str, attributes: Mapping[str, Optional[str]]) -> None:
+        self.tag = tag
+        self.link = attributes.get("data-mdurl") or attributes.get("href") or ""
+        self.names = (tag, *f"{attributes.get('class') or ''} {attributes.get('id') or ''}".split())
+        self.children: List[Union[str, Element]] = []
+
+    def find(self, *names: str) -> "Iterator[Element]":
+        """The outermost descendants that have one of `names` as their tag, class or id."""
+        for child in self.children:
+            if isinstance(child, Element):
+                if any(name in child.names for name in names):
+                    yield child
+                else:
+                    yield from child.find(*names)
+
+    def text(self, skipped: FrozenSet[str] = frozenset()) -> str:
+        parts: List[str] = []
+        self._gather(parts, skipped)
+        return "\n".join(filter(None, (" ".join(line.split()) for line in "".join(parts).split("\n"))))
+
+    def _gather(self, parts: List[str], skipped: FrozenSet[str]) -> None:
+        edge = "" if self.tag in INLINE_TAGS else " " if self.tag in ("td", "th") else "\n"
+        parts.append(edge)
+        for child in self.children:
+            if isinstance(child, str):
+                parts.append(child if self.tag in ("pre", "code") else child.replace("\n", " "))
+            elif skipped.isdisjoint(child.names) or child.tag in ("html", "body"):
+                child._gather(parts, skipped)
+        parts.append(edge)
+
+
+def parse_html(page: str, enough_text: int = MAX_DOWNLOAD) -> Tuple[Element, bool]:
+    """The page as a tree, and whether all of it was read. Depth, size and time are bounded."""
+    from html.parser import HTMLParser
+
+    stack, room = [Element("", {})], {"text": enough_text, "elements": 100_000}
+
+    class Builder(HTMLParser):
+        def handle_starttag(self, tag: str, attrs: List[Tuple[str, Optional[str]]]) -> None:
+            if tag == stack[-1].tag and tag in ("p", "li", "tr", "td", "dd", "dt", "option"):
+                stack.pop()
+            element, attributes = Element(tag, dict(attrs)), dict(attrs)
+            if tag not in UNSPOKEN_TAGS and "hidden" not in attributes:
+                stack[-1].children.append(element)
+            if tag not in VOID_TAGS and (len(stack) < 200 or tag in ("script", "style")):
+                stack.append(element)
+            room["elements"] -= 1
+
+        def handle_endtag(self, tag: str) -> None:
+            for depth in range(len(stack) - 1, 0, -1):
+                if stack[depth].tag == tag:
+                    del stack[depth:]
+                    return
+
+        def handle_data(self, data: str) -> None:
+            if stack[-1].tag not in UNSPOKEN_TAGS:
+                stack[-1].children.append(data)
+                room["text"] -= len(data.strip())
+
+    builder, give_up = Builder(), time.monotonic() + 10
+    page += " <br>"  # Flushes the last text. close() would too, but takes quadratic time on some broken pages.
+    for start in range(0, len(page), 16 * KB):
+        unfinished_tag = 0 if stack[-1].tag in ("script", "style") else len(builder.rawdata)
+        if min(room.values()) < 0 or unfinished_tag > MB or time.monotonic() > give_up:
+            return stack[0], False
+        with contextlib.suppress(AssertionError, NotImplementedError):  # How it reports a bad <![ section.
+            builder.feed(page[start : start + 16 * KB].replace("<![", "<!"))
+    return stack[0], True
+
+
+def decode_page(page: Download) -> str:
+    """The body in the charset that it declares. As in browsers, GB2312 and GBK mean their superset."""
+    declared = re.search(
+        rb"""(?:<meta[^>]{0,200}charset|<\?xml[^>]{0,99}encoding)\s*=["'\s]*([\w-]+)""", page.body[:8192], re.I
+    )
+    charset = page.headers.get_content_charset() or (declared.group(1).decode().lower() if declared else "utf-8")
+    try:
+        return page.body.decode("gb18030" if "gb" in charset else charset, "replace").lstrip("\ufeff")
+    except (LookupError, ValueError):
+        raise Fault(f"The page's charset, {charset[:30]}, is unknown.", f"无法识别网页编码 {charset[:30]}。") from None
+
+
+def is_text(page: Download) -> bool:
+    kind = page.headers.get_content_type()
+    wide = "16" in (page.headers.get_content_charset() or "")
+    return bool(re.search(r"^text/|json|xml|javascript|urlencoded", kind)) and (wide or b"\0" not in page.body[:KB])
+
+
+def describe_binary(page: Download) -> str:
+    what = f"{clip(page.headers.get_content_type(), 60)}, {human_size(len(page.body))}{'+' * (not page.complete)}"
+    return tr(f"[Not text: {what}]", f"[不是文本：{what}]")
+
+
+def site_for(caller: Caller, url: str, trusted: bool = False) -> Http:
+    url = unquoted(url)
+    has_scheme = re.match(r"[A-Za-z][\w+.-]*:(?!\d+(/|$))", url)
+    return Http(caller.world.network, url if has_scheme else "https://" + url, trusted, not caller.member.allows("lan"))
+
+
+@builtin(
+    "web",
+    "Get the title and main text of a web page.",
+    "获取网页的标题和正文。",
+    max_length=between(1, 30000),
+    start=Arg(low=0),
+)
+async def fetch_page(caller: Caller, url: str, max_length: int = 8000, start: int = 0) -> str:
+    page = await download(site_for(caller, url), headers=BROWSER_HEADERS)
+    if page.status >= 400:
+        raise Fault(f"The site answered HTTP {page.status}.", f"网站返回 HTTP {page.status}。")
+    if not is_text(page):
+        raise Fault(describe_binary(page), describe_binary(page))
+    end = start + max_length
+    title, text, whole = await in_thread(main_text, page, end)
+    lines = [title, text[start:end] or tr("(The page has no text here.)", "（网页此处没有文字。）")]
+    if len(text) > end:
+        lines.append(tr(f"[The page goes on: fetch with start={end}.]", f"[网页未完：用 start={end} 继续。]"))
+    elif not (whole and page.complete):
+        lines.append(
+            tr("[The page is too large or was cut short; the rest was not read.]", "[网页过大或不完整，其余未读取。]")
+        )
+    return "\n".join(filter(None, lines))
+
+
+def main_text(page: Download, wanted: int) -> Tuple[str, str, bool]:
+    source = decode_page(page)
+    if "html" not in page.headers.get_content_type() and not re.match(r"\s*<(!doctype )?html", source[:KB], re.I):
+        return "", source, True
+    root, whole = parse_html(source, wanted + 60_000)  # Menus may come first.
+    title = next((element.text() for element in root.find("title")), "")
+    everything = root.text(FURNITURE) or root.text(frozenset(["title"]))
+    for names in (("article",), ("main",), ("js_content", "article-content", "post-content", "content")):
+        text = "\n".join(element.text(FURNITURE - {"header", "title"}) for element in root.find(*names))
+        if len(text) > len(everything) / 4:
+            return clip(title, 200), text, whole
+    return clip(title, 200), everything, whole
+
+
+def search_terms(query: str) -> List[str]:
+    """Words, and pairs of Chinese characters, since Chinese has no spaces."""
+    terms = []
+    for run in re.findall(r"[\u3400-\u9fff]+|[^\W_\u3400-\u9fff]+", unicodedata.normalize("NFKC", query[:500]).lower()):
+        terms += [run[i : i + 2] for i in range(max(1, len(run) - 1))] if "\u3400" <= run[0] <= "\u9fff" else [run]
+    return list(dict.fromkeys([term for term in terms if term not in STOP_WORDS] or terms))
+
+
+class Hit(NamedTuple):
+    title: str
+    url: str
+    snippet: str
+
+
+def real_link(link: str) -> str:
+    """Where a result leads, without the engine's redirector; empty for an advertisement."""
+    with contextlib.suppress(ValueError):
+        parts = urlsplit(link)
+        query, host = dict(parse_qsl(parts.query)), parts.hostname or "bing.com duckduckgo.com"
+        if re.search(r"bing\.com|duckduckgo\.com", host):
+            if parts.path == "/ck/a":
+                return real_link(base64.urlsafe_b64decode(query.get("u", "")[2:] + "==").decode())
+            if parts.path in ("/l/", "/aclick", "/aclk", "/y.js"):
+                return real_link(query["uddg"]) if "uddg" in query else ""
+        if parts.scheme in ("http", "https"):
+            return link
+    return ""
+
+
+class Engine:
+    """One search engine, and what we last saw of it."""
+
+    # The result block, its heading, and where its snippet may be.
+    MARKUP = {
+        "bing": ("b_algo", "h2", ("b_caption", "p")),
+        "360": ("res-list", "h3", ("res-desc", "res-list-summary")),
+        "duckduckgo": ("web-result", "h2", ("result__snippet",)),
+    }
+    ADS = frozenset(("b_ad", "result--ad", "algoSlug_icon", "b_attribution"))
+    BLOCK_PAGE = r"""id=["']?(?:b_captcha|challenge-form)|<title>[^<]{0,200}(?:验证码|captcha|访问异常)"""
+    REST_SECONDS = {"blocked": 300, "failed": 60}
+    STATES = {
+        "unused": Text("not used yet", "尚未使用"),
+        "ok": Text("working", "正常"),
+        "empty": Text("found nothing", "没有结果"),
+        "filler": Text("gave only unrelated results", "只返回了无关结果"),
+        "blocked": Text("blocked", "被拦截"),
+        "failed": Text("unreachable", "无法访问"),
+    }
+
+    def __init__(self, name: str, url: str) -> None:
+        self.name = name
+        self.url = url
+        self.state = "unused"
+        self._detail = self._cookie = ""
+        self._rest_until = 0.0
+
+    def status(self) -> str:
+        rest = math.ceil(self._rest_until - time.monotonic())
+        resting = tr(f", resting for {rest} s", f"，冷却 {rest} 秒") if rest > 0 else ""
+        return f"{self.name}: {self.STATES[self.state]}{resting}" + (f" ({self._detail})" if self._detail else "")
+
+    async def search(self, caller: Caller, query: str, insist: bool) -> List[Hit]:
+        if time.monotonic() < self._rest_until and not (insist and self.state == "failed"):
+            return []
+        try:
+            self.state, hits = await in_thread(self._read, await self._ask(caller, query), query)
+            self._detail = ""
+            if self.state == "blocked" and self.name == "searxng":
+                self._detail = tr("add json to its search.formats", "请在 search.formats 里加上 json")
+        except Fault as fault:
+            self.state, self._detail, hits = "failed", str(fault), []
+        self._rest_until = time.monotonic() + self.REST_SECONDS.get(self.state, 0)
+        return hits
+
+    async def _ask(self, caller: Caller, query: str) -> Download:
+        headers = {**BROWSER_HEADERS, **({"Cookie": self._cookie} if self._cookie else {})}
+        if self.name == "duckduckgo":
+            headers.update({"Referer": self.url, "Sec-Fetch-Mode": "navigate"})
+            headers["Content-Type"] = "application/x-www-form-urlencoded"
+            form = urlencode({"q": query.replace("!", " "), "b": "", "kl": "wt-wt"}).encode()  # A !bang redirects.
+            return await download(site_for(caller, self.url, True), "POST", headers, form, 4)
+        url = re.sub(r"(/search)?/*$", "/search", self.url, count=1) if self.name == "searxng" else self.url
+        extra = {"searxng": {"format": "json"}, "360": {"pn": "1"}}.get(self.name, {})
+        page = await download(site_for(caller, with_query(url, q=query, **extra), True), headers=headers, timeout=6)
+        if self.name == "360":
+            self._cookie = page.headers.get("Set-Cookie", self._cookie).partition(";")[0]
+        return page
+
+    def _read(self, page: Download, query: str) -> Tuple[str, List[Hit]]:
+        if page.status in (202, 403, 429):
+            return "blocked", []
+        if page.status >= 400:
+            raise Fault(f"HTTP {page.status}", f"HTTP {page.status}")
+        source = decode_page(page)
+        hits = [hit for hit in self._hits(source) if hit.title and hit.url]
+        if not hits:
+            return "blocked" if not source.strip() or re.search(self.BLOCK_PAGE, source, re.I) else "empty", []
+        if self.name == "bing":  # It fobs programs off with results that match one word of the query, or none.
+            terms = search_terms(query)
+            hits = [hit for hit in hits if sum(term in " ".join(hit).lower() for term in terms) >= min(2, len(terms))]
+        return "ok" if hits else "filler", hits
+
+    def _hits(self, source: str) -> Iterator[Hit]:
+        if self.name == "searxng":
+            for entry in map(as_dict, as_list(as_dict(json_or(source)).get("results"))):
+                title, url, snippet = (str(entry.get(key) or "") for key in ("title", "url", "content"))
+                yield Hit(title, real_link(url), snippet)
+            return
+        block, heading, places = self.MARKUP[self.name]
+        for result in parse_html(source)[0].find(block, *self.ADS):
+            link = next((link for head in result.find(heading) for link in head.find("a")), None)
+            if link and self.ADS.isdisjoint(result.names):
+                snippets = (element.text(self.ADS) for place in places for element in result.find(place))
+                yield Hit(link.text(), real_link(link.link), next(filter(None, snippets), ""))
+
+
+def with_query(url: str, **values: Any) -> str:
+    return url + ("&" if "?" in url else "?") + urlencode(values, errors="replace")
+
+
+def search_engines(world: World) -> List[Engine]:
+    services = world.config.services
+    urls = {
+        "searxng": services.searxng,
+        "bing": services.bing,
+        "360": services.so360,
+        "duckduckgo": services.duckduckgo,
+    }
+    return [world.engines.setdefault(name + url, Engine(name, url)) for name, url in urls.items() if url]
+
+
+@builtin("web", "Search the web.", "搜索网页。", count=between(1, 20))
+async def search_web(
+    caller: Caller, query: str, count: int = 8, engine: Literal["auto", "bing", "360", "duckduckgo", "searxng"] = "auto"
+) -> str:
+    query = query.encode("utf-8", "replace").decode().strip()
+    if not 0 < len(query) < 500:
+        raise Fault("The query needs 1 to 499 characters.", "搜索词需要 1 到 499 个字符。")
+    engines = [known for known in search_engines(caller.world) if engine in ("auto", known.name)]
+    if not engines:
+        raise Fault(f"The engine {engine} is not set up.", f"搜索引擎 {engine} 未配置。")
+    hits: Dict[str, Hit] = {}
+    insist = all(known.state in Engine.REST_SECONDS for known in engines)  # The network may be back.
+    for known in engines:
+        for hit in await known.search(caller, query, insist):
+            hits.setdefault(re.sub(r"^https?://(www\.)?|/?(#.*)?$", "", hit.url[:2000]), hit)
+        if len(hits) >= count:
+            break
+    if not hits:
+        states = "; ".join(known.status() for known in engines)
+        if any(known.state == "empty" for known in engines):
+            return tr(f"Nothing found. ({states})", f"没有找到结果。（{states}）")
+        raise Fault(f"No engine could be searched. {states}", f"搜索引擎都不可用。{states}")
+    return "\n".join(
+        f"{number}. {one_line(hit.title, 120)}\n{one_line(hit.snippet, 200)}\n{clip(hit.url, 2000)}".replace(
+            "\n\n", "\n"
+        )
+        for number, hit in enumerate(list(hits.values())[:count], 1)
+    )
+
+
+@builtin("web", "State of the search engines.", "各搜索引擎的状态。", "rare")
+def search_status(caller: Caller) -> str:
+    return "\n".join(engine.status() for engine in search_engines(caller.world))
+
+
+# ---- Weather ---------------------------------------------------------------------------------------------------------
+
+WMO_CODES = """0 晴 clear, 1 晴间多云 mainly clear, 2 多云 partly cloudy, 3 阴 overcast, 45 雾 fog,
+    48 冻雾 freezing fog, 51 53 55 毛毛雨 drizzle, 56 57 冻毛毛雨 freezing drizzle, 61 小雨 light rain,
+    63 中雨 rain, 65 大雨 heavy rain, 66 67 冻雨 freezing rain, 71 小雪 light snow, 73 中雪 snow,
+    75 大雪 heavy snow, 77 米雪 snow grains, 80 小阵雨 light showers, 81 中阵雨 showers, 82 强阵雨 violent showers,
+    85 86 阵雪 snow showers, 95 雷雨 thunderstorm, 96 99 雷雨伴冰雹 thunderstorm with hail,"""
+PROVINCES = (
+    "北京|天津|上海|重庆|河北|山西|辽宁|吉林|黑龙江|江苏|浙江|安徽|福建|江西|山东|河南|湖北|湖南|广东|海南|四川|贵州|云南|陕西|"
+    "甘肃|青海|台湾|内蒙古|广西|西藏|宁夏|新疆"
+)
+PLACE_RANKS = ("PPLC", "PPLA", "PPLA2", "PPLA3", "PPLA4")  # The capital, then the seats of ever smaller regions.
+
+
+def sky(code: Any) -> str:
+    found = re.search(rf"\b{code} [\d ]*(\S+) ([a-z ]+),", WMO_CODES) if isinstance(code, int) else None
+    return tr(found.group(2), found.group(1)) if found else tr("unknown", "未知")
+
+
+async def ask_service(caller: Caller, url: str, **query: Any) -> Json:
+    if not url:
+        raise Fault("The owner has switched this service off.", "主人已关闭这项服务。")
+    page = await download(site_for(caller, with_query(url, **query), True), timeout=10)
+    reply = as_dict(json_or(page.body))
+    if page.status != 200 or not reply or reply.get("error"):
+        reason = f"HTTP {page.status} {one_line(str(reply.get('reason', '')), 200)}".strip()
+        raise Fault(f"The weather service failed: {reason}", f"天气服务出错：{reason}")
+    return reply
+
+
+async def find_place(caller: Caller, city: str) -> Json:
+    """The index holds one name for each place, with or without 市, and no provinces. So ask both ways, and rank."""
+    with contextlib.suppress(ValueError):
+        latitude, longitude = map(float, city.split(","))
+        return {"name": city, "latitude": latitude, "longitude": longitude}
+    name, _, region = (part.strip() for part in city.partition(","))
+    split = re.fullmatch(rf"(?:中国)?({PROVINCES})(?:省|市|\w{{0,3}}自治区)?\s*((?!市$)\w{{2,}})", name)
+    if split:
+        region, name = split.groups()
+    stem = re.sub(r"(?<=..)[市县区]$", "", name)
+    names = [name, name.replace(" ", "")] if name.isascii() else [name, stem, stem + "市"]
+    language = "en" if name.isascii() else "zh"  # It also chooses the index that is searched.
+    url = caller.world.config.services.geocoding
+    asked = (ask_service(caller, url, name=form, language=language, count=20) for form in dict.fromkeys(names))
+    places = [as_dict(place) for reply in await asyncio.gather(*asked) for place in as_list(reply.get("results"))]
+    places = [p for p in places if "latitude" in p and fold(region) in fold(f"{p.get('admin1')}/{p.get('country')}")]
+    if not places:
+        raise Fault(
+            f"No place named {city} was found. Try a nearby city, or pinyin.",
+            f"找不到“{city}”，请试试附近的城市或拼音。",
+        )
+
+    def rank(place: Json) -> Tuple[bool, int, float]:
+        code, found = place.get("feature_code"), re.sub(r"[市县区'’]", "", fold(str(place.get("name"))))
+        seat = PLACE_RANKS.index(code) if code in PLACE_RANKS else len(PLACE_RANKS)
+        return found != re.sub(r"[市县区'’]", "", fold(stem)), seat, -(place.get("population") or 0)
+
+    return min(places, key=rank)
+
+
+@builtin("weather", "Weather now and for five days. Omit city for home.", "当前和未来五天的天气。本地可省略 city。")
+async def get_weather(caller: Caller, city: str = "") -> str:
+    city = unicodedata.normalize("NFKC", city.strip() or caller.world.config.bridge.city)[:100]
+    if not city:
+        raise Fault("Say which city; no default city is set.", "请说明是哪个城市；还没有设置默认城市。")
+    place = await find_place(caller, city)
+    forecast = await ask_service(
+        caller,
+        caller.world.config.services.forecast,
+        latitude=place["latitude"],
+        longitude=place.get("longitude"),
+        current="temperature_2m,apparent_temperature,relative_humidity_2m,weather_code,wind_speed_10m",
+        daily="weather_code,temperature_2m_max,temperature_2m_min,precipitation_probability_max",
+        timezone="auto",
+        forecast_days=6,
+    )
+    names = [place.get("name"), place.get("admin1"), place.get("country_code") != "CN" and place.get("country")]
+    title = tr(", ", "，").join(dict.fromkeys(str(name) for name in names if name))
+    credit = tr("Data: Open-Meteo.com (CC BY 4.0)", "数据来源：Open-Meteo.com（CC BY 4.0）")
+    return "\n".join([title, *describe_forecast(forecast), credit])
+
+
+def describe_forecast(forecast: Json) -> Iterator[str]:
+    units = {**as_dict(forecast.get("daily_units")), **as_dict(forecast.get("current_units"))}
+
+    def line(label: str, values: Json, *figures: Tuple[str, str]) -> str:
+        known = [(name, key) for name, key in figures if isinstance(values.get(key), (int, float))]
+        parts = [f"{name}{round(values[key])}{units.get(key, '')}" for name, key in known]
+        return label + tr(": ", "：") + tr(", ", "，").join([sky(values.get("weather_code")), *parts])
+
+    now, daily = as_dict(forecast.get("current")), as_dict(forecast.get("daily"))
+    yield line(
+        tr("Now", "现在"),
+        now,
+        ("", "temperature_2m"),
+        (tr("feels like ", "体感"), "apparent_temperature"),
+        (tr("humidity ", "湿度"), "relative_humidity_2m"),
+        (tr("wind ", "风速"), "wind_speed_10m"),
+    )
+    days = [dict(zip(daily, values)) for values in itertools.zip_longest(*map(as_list, daily.values()))]
+    days = [day for day in days if str(day.get("time")) >= str(now.get("time", ""))[:10]]
+    for label, day in zip((tr("Today ", "今天 "), tr("Tomorrow ", "明天 "), "", "", "", ""), days):
+        yield line(
+            label + str(day.get("time"))[5:],
+            day,
+            (tr("low ", "最低"), "temperature_2m_min"),
+            (tr("high ", "最高"), "temperature_2m_max"),
+            (tr("chance of rain ", "降水概率"), "precipitation_probability_max"),
+        )
+
+
+# ---- System ----------------------------------------------------------------------------------------------------------
+
+MAX_NOTES = 1000  # Of one user.
+MAX_NOTE = 10_000
+
+
+@builtin(
+    "system", "CPU, memory, disks and uptime of this computer.", "这台电脑的 CPU、内存、磁盘和开机时长。", "blocks"
+)
+def get_system_status(caller: Caller) -> str:
+    import shutil
+
+    before = cpu_times()
+    time.sleep(0.1)
+    idle, total = map(operator.sub, cpu_times(), before)
+    load, cores = f"{1 - idle / total if total else 0:.0%}", os.cpu_count()
+    memory, available = map(human_size, memory_bytes())
+    lines = [
+        tr(f"CPU: {load} busy, {cores} core(s)", f"CPU：使用率 {load}，{cores} 核"),
+        tr(f"Memory: {available} free of {memory}", f"内存：可用 {available}，共 {memory}"),
+    ]
+    for path in disk_paths():
+        with contextlib.suppress(OSError):
+            size, _, free = map(human_size, shutil.disk_usage(path))
+            lines.append(tr(f"Disk {path}: {free} free of {size}", f"磁盘 {path}：可用 {free}，共 {size}"))
+    hours, minutes = divmod(int(uptime_seconds()) // 60, 60)
+    days, hours = divmod(hours, 24)
+    return "\n".join(
+        [*lines, tr(f"Uptime: {days} d {hours} h {minutes} min", f"已开机：{days} 天 {hours} 小时 {minutes} 分")]
+    )
+
+
+def spoken_time(moment: float) -> str:
+    clock = time.localtime(moment)
+    day = tr(
+        "Mon Tues Wednes Thurs Fri Satur Sun".split()[clock.tm_wday] + "day", "星期" + "一二三四五六日"[clock.tm_wday]
+    )
+    hours, minutes = divmod(abs(clock.tm_gmtoff) // 60, 60)
+    zone = f"UTC{'-' if clock.tm_gmtoff < 0 else '+'}{hours:02}:{minutes:02}"
+    return f"{local_time(moment, '%Y-%m-%d %H:%M:%S')} {day} ({zone})"
+
+
+def parse_time(text: str) -> float:
+    """A date and time, local unless it has an offset. A time alone means its next occurrence."""
+    import datetime
+
+    date = r"(?:(\d{4})[-/年.](\d\d?)[-/月.](\d\d?)日?)?"
+    clock = r"(?:(\d\d?):(\d\d)(?::(\d\d)(?:\.\d+)?)?)?"
+    match = re.fullmatch(
+        rf"{date}T?\s*{clock}\s*(Z|UTC|(?:UTC)?[+-]\d\d:?\d\d)?", unicodedata.normalize("NFKC", text[:60]).strip(), re.I
+    )
+    with contextlib.suppress(ValueError, OverflowError, OSError):
+        if match and (match.group(1) or match.group(4)):
+            year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
+            offset = match.group(7) and (re.sub(r"[A-Za-z]", "", match.group(7)) or "+0000")
+            zone = datetime.datetime.strptime(offset, "%z").tzinfo if offset else None
+            if match.group(1):
+                return datetime.datetime(year, month, day, hour, minute, second, tzinfo=zone).timestamp()
+            moment = datetime.datetime.now(zone).replace(hour=hour, minute=minute, second=second, microsecond=0)
+            return (moment + datetime.timedelta(days=moment.timestamp() <= time.time())).timestamp()
+    raise Fault("Write the time as 19:30 or 2030-01-31 19:30.", "时间请写成 19:30 或 2030-01-31 19:30。")
+
+
+@builtin("system", "The date and time now.", "现在的日期和时间。")
+def get_current_time(caller: Caller) -> str:
+    return spoken_time(time.time())
+
+
+@contextlib.contextmanager
+def open_notes(caller: Caller) -> Iterator[Tuple[Journal, str]]:
+    table = "notes/" + caller.world.post.person(caller.member.user).id
+    with caller.world.notes.open():
+        yield caller.world.notes, table
+
+
+@builtin("system", "Save a note.", "记一条笔记。")
+async def add_note(caller: Caller, content: str) -> str:
+    def add() -> int:
+        with open_notes(caller) as (notes, table):
+            if not 0 < len(content.strip()) <= MAX_NOTE or len(notes.rows(table)) >= MAX_NOTES:
+                raise Fault(
+                    f"A note needs 1 to {MAX_NOTE} characters, and there is room for {MAX_NOTES} notes.",
+                    f"笔记需要 1 到 {MAX_NOTE} 个字符，最多 {MAX_NOTES} 条。",
+                )
+            notes.commit([("put", table, random_id(), {"time": int(time.time()), "content": content})])
+            return len(notes.rows(table))
+
+    await caller.world.post.enrol(caller.member.user)  # So that the notes follow a rename, as mail does.
+    count = await in_thread(add)
+    return tr(f"Saved as note {count}.", f"已记下，是第 {count} 条笔记。")
+
+
+@builtin("system", "List my notes.", "列出我的笔记。", "blocks")
+def list_notes(caller: Caller) -> str:
+    with open_notes(caller) as (notes, table):
+        lines = [
+            f"{n}. [{local_time(row['time'])}] {row['content']}" for n, row in enumerate(notes.rows(table).values(), 1)
+        ]
+    return "\n".join(lines) or tr("There are no notes.", "没有笔记。")
+
+
+@builtin(
+    "system",
+    "Delete all my notes, or only note `number`.",
+    "删除我的全部笔记，或只删第 number 条。",
+    "blocks rare",
+    number=Arg(low=1),
+)
+def clear_notes(caller: Caller, number: int = 0) -> str:
+    with open_notes(caller) as (notes, table):
+        keys = list(notes.rows(table))[slice(number - 1, number) if number else slice(None)]
+        notes.commit([("del", table, key, None) for key in keys])
+    return tr(f"Deleted {len(keys)} note(s).", f"已删除 {len(keys)} 条笔记。")
+
+
+@builtin("system", "Make random passwords.", "生成随机密码。", "rare", length=between(4, 64), count=between(1, 10))
+def password_gen(
+    caller: Caller, length: int = 16, numbers: bool = True, symbols: bool = True, uppercase: bool = True, count: int = 1
+) -> str:
+    import secrets
+
+    letters = "abcdefghijkmnpqrstuvwxyz"  # Without those that are mistaken for 0 and 1.
+    kinds = list(filter(None, (letters, letters.upper() * uppercase, "23456789" * numbers, "!@#$%^&*-_=+?" * symbols)))
+    alphabet = "".join(kinds)
+    drawn = ("".join(secrets.choice(alphabet) for _ in range(length)) for _ in itertools.count())
+    return "\n".join(itertools.islice((word for word in drawn if all(set(word) & set(kind) for kind in kinds)), count))
+
+
+class QrCode:
+    """A QR code (ISO/IEC 18004) in byte mode at error correction level M."""
+
+    # By version, from 1: the number of blocks, and the check bytes of each.
+    BLOCKS = "1 1 1 2 2 4 4 4 5 5 5 8 9 9 10 10 11 13 14 16 17 17 18 20 21 23 25 26 28 29 31 33 35 37 38 40 43 45 47 49"
+    CHECK_BYTES = "10 16 26 18 24 16 18 22 22 26 30 22 22 24 24 28 28 26 26 26 26" + " 28" * 19
+    MASKS: Tuple[Callable[[int, int], int], ...] = (  # A module is flipped where the mask gives 0.
+        lambda row, column: (row + column) % 2,
+        lambda row, column: row % 2,
+        lambda row, column: column % 3,
+        lambda row, column: (row + column) % 3,
+        lambda row, column: (row // 2 + column // 3) % 2,
+        lambda row, column: row * column % 2 + row * column % 3,
+        lambda row, column: (row * column % 2 + row * column % 3) % 2,
+        lambda row, column: ((row + column) % 2 + row * column % 3) % 2,
+    )
+
+    def __init__(self, text: str) -> None:
+        data = text.encode("utf-8", "replace")
+        for version in range(1, 41):
+            self.version, self.size = version, 17 + 4 * version
+            self._aligners = aligners = version // 7 + 2 if version > 1 else 0
+            modules = (16 * version + 128) * version + 64 - 36 * (version >= 7)
+            total = (modules - ((25 * aligners - 10) * aligners - 55 if aligners else 0)) // 8
+            blocks, check = (int(table.split()[version - 1]) for table in (self.BLOCKS, self.CHECK_BYTES))
+            head = "011100011010" * (not text.isascii()) + f"0100{len(data):0{8 if version < 10 else 16}b}"  # ECI 26
+            capacity = total - blocks * check
+            if data and len(head) + 8 * len(data) <= 8 * capacity:
+                break
+        else:
+            raise Fault("A QR code holds 1 to 2,300 bytes of text.", "二维码能容纳 1 到 2300 字节的文字。")
+        bits = (head + self._bits(data) + "0000")[: 8 * capacity]
+        bits += "0" * (-len(bits) % 8)
+        payload = (int(bits, 2).to_bytes(len(bits) // 8, "big") + b"\xec\x11" * capacity)[:capacity]
+        self._fixed: Dict[Tuple[int, int], bool] = {}
+        self._draw_patterns()
+        stream = self._bits(self._interleave(payload, blocks, check))
+        cells = dict(itertools.zip_longest(self._data_cells(), map(int, stream), fillvalue=0))
+        self.rows = min((self._masked(cells, mask) for mask in range(8)), key=self._penalty)
+
+    @staticmethod
+    def _bits(data: bytes) -> str:
+        return "".join(f"{byte:08b}" for byte in data)
+
+    @staticmethod
+    def _interleave(payload: bytes, blocks: int, check: int) -> bytes:
+        """Split into blocks, give each its Reed-Solomon bytes over GF(256), and deal them out in turn."""
+        powers = [1]
+        while len(powers) < 510:
+            powers.append(powers[-1] * 2 ^ (0x11D if powers[-1] > 127 else 0))
+        logs = {value: exponent for exponent, value in enumerate(powers[:255])}
+        generator = [1]
+        for root in range(check):
+            scaled = [powers[logs[term] + root] if term else 0 for term in generator]
+            generator = list(map(operator.xor, [*generator, 0], [0, *scaled]))
+        multiples = {factor: bytes(powers[logs[term] + logs[factor]] for term in generator) for factor in logs}
+        short, longer = divmod(len(payload), blocks)
+        ends = [index * short + max(0, index - (blocks - longer)) for index in range(blocks + 1)]
+        parts, checks = [payload[start:end] for start, end in zip(ends, ends[1:])], []
+        for part in parts:
+            remainder = 0
+            for byte in part:
+                remainder = remainder << 8 ^ byte << 8 * check
+                remainder ^= int.from_bytes(multiples.get(remainder >> 8 * check, b""), "big")
+            checks.append(remainder.to_bytes(check, "big"))
+        columns = itertools.chain(itertools.zip_longest(*parts), zip(*checks))
+        return bytes(byte for column in columns for byte in column if byte is not None)
+
+    @staticmethod
+    def _with_bch(value: int, polynomial: int) -> int:
+        remainder = value = value << polynomial.bit_length() - 1
+        while remainder.bit_length() >= polynomial.bit_length():
+            remainder ^= polynomial << remainder.bit_length() - polynomial.bit_length()
+        return value | remainder
+
+    def _draw_patterns(self) -> None:
+        size, fixed, count = self.size, self._fixed, self._aligners
+
+        def draw_target(row: int, column: int, radius: int, light_rings: Tuple[int, ...]) -> None:
+            for down, right in itertools.product(range(-radius, radius + 1), repeat=2):
+                if 0 <= row + down < size and 0 <= column + right < size:
+                    fixed[row + down, column + right] = max(abs(down), abs(right)) not in light_rings
+
+        for index in range(size):
+            fixed[6, index] = fixed[index, 6] = index % 2 == 0
+        for row, column in ((3, 3), (3, size - 4), (size - 4, 3)):
+            draw_target(row, column, 4, (2, 4))
+        step = 26 if self.version == 32 else 2 * math.ceil((size - 13) / (2 * max(1, count - 1)))
+        centres = [6] * bool(count) + [size - 7 - index * step for index in range(count - 1)]
+        for centre in itertools.product(centres, repeat=2):
+            if centre not in ((6, 6), (6, size - 7), (size - 7, 6)):
+                draw_target(centre[0], centre[1], 2, (1,))
+        for index in range(18 if self.version >= 7 else 0):
+            near, far = index // 3, size - 11 + index % 3
+            fixed[near, far] = fixed[far, near] = bool(self._with_bch(self.version, 0x1F25) >> index & 1)
+        self._draw_format(0)
+
+    def _draw_format(self, mask: int) -> None:
+        size, bits = self.size, self._with_bch(mask, 0x537) ^ 0x5412  # Level M's own two bits are zero.
+        first = [(row, 8) for row in (0, 1, 2, 3, 4, 5, 7, 8)] + [(8, column) for column in (7, 5, 4, 3, 2, 1, 0)]
+        second = [(8, size - 1 - index) for index in range(8)] + [(size - 7 + index, 8) for index in range(7)]
+        for index in range(15):
+            self._fixed[first[index]] = self._fixed[second[index]] = bool(bits >> index & 1)
+        self._fixed[size - 8, 8] = True
+
+    def _data_cells(self) -> Iterator[Tuple[int, int]]:
+        """Two columns at a time from the right, up and down in turn, around the patterns."""
+        for turn, right in enumerate([*range(self.size - 1, 6, -2), 5, 3, 1]):
+            for row in range(self.size)[:: 1 if turn % 2 else -1]:
+                yield from (cell for cell in ((row, right), (row, right - 1)) if cell not in self._fixed)
+
+    def _masked(self, cells: Mapping[Any, int], mask: int) -> List[str]:
+        self._draw_format(mask)
+        grid, keeps = [["0"] * self.size for _ in range(self.size)], self.MASKS[mask]
+        for (row, column), bit in cells.items():
+            grid[row][column] = "01"[bit if keeps(row, column) else 1 - bit]
+        for (row, column), dark in self._fixed.items():
+            grid[row][column] = "01"[dark]
+        return ["".join(row) for row in grid]
+
+    @staticmethod
+    def _penalty(rows: List[str]) -> int:
+        """How hard a masking is to scan: long runs, solid squares, false finder patterns, and imbalance."""
+        lines = " ".join([*rows, *map("".join, zip(*rows))])
+        runs = sum(len(run) - 2 for run in re.findall("0{5,}|1{5,}", lines))
+        numbers, inner = [int(row, 2) for row in rows], (1 << len(rows) - 1) - 1
+        pairs = zip(numbers, numbers[1:])
+        squares = sum(bin(~((a ^ b) | (a ^ b) >> 1 | (a ^ a >> 1)) & inner).count("1") for a, b in pairs)
+        finders = lines.count("10111010000") + lines.count("00001011101")
+        return runs + 3 * squares + 40 * finders + 10 * int(abs(lines.count("1") * 10 / len(rows) ** 2 - 10))
+
+    def png(self, pixels: int) -> bytes:
+        import zlib
+
+        def chunk(kind: bytes, body: bytes) -> bytes:
+            return struct.pack("!I", len(body)) + kind + body + struct.pack("!I", zlib.crc32(kind + body))
+
+        rows = [row.center(self.size + 8, "0") for row in [""] * 4 + self.rows + [""] * 4]  # With its quiet zone.
+        scale = max(4, pixels // len(rows))
+        width, enlarge = len(rows) * scale, {ord("0"): "1" * scale, ord("1"): "0" * scale}
+        lines = (int(row.translate(enlarge), 2) << -width % 8 for row in rows)
+        image = b"".join(
+            line.to_bytes((width + 7) // 8 + 1, "big") * scale for line in lines
+        )  # Each after a 0: no filter.
+        header = struct.pack("!IIBBBBB", width, width, 1, 0, 0, 0, 0)
+        return (
+            b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(image)) + chunk(b"IEND", b"")
+        )
+
+
+@builtin("system", "Save a QR code as an image file.", "生成二维码图片文件。", "blocks rare", size=between(1, 4096))
+def qrcode_gen(caller: Caller, text: str, size: int = 256) -> str:
+    image, workspace = QrCode(text).png(size), Workspace(caller.world.config, writing=True)
+    path = workspace.vacant(random_id("qrcode-", 4) + ".png", overwrite=False)
+    write_atomically(path, [image], None)
+    return tr("Saved in the workspace as ", "已保存到工作区：") + workspace.shown(path)
+
+
+# For each kind of quantity: a unit's size, then its names.
+UNITS = {
+    "length": """1 m meter metre 米 公尺, 1e3 km kilometer kilometre 千米 公里, .1 dm 分米,
+        .01 cm centimeter centimetre 厘米 公分, .001 mm millimeter millimetre 毫米, .3048 ft foot feet 英尺,
+        .0254 in inch inches 英寸, 1609.344 mi mile 英里, .9144 yd yard 码, 1852 nmi 海里, 500 li 里, 10/3 zhang 丈,
+        1/3 chi 尺, 1/30 cun 寸""",
+    "mass": """1 kg kilogram kilo 千克 公斤, .001 g gram 克, 1e-6 mg milligram 毫克, 1e3 t ton tonne 吨,
+        .45359237 lb pound 磅, .028349523125 oz ounce 盎司, .5 jin 斤, .05 liang 两, .005 qian 钱""",
+    "area": """1 m2 sqm squaremeter squaremetre 平方米 平米, 1e6 km2 squarekilometer 平方公里 平方千米,
+        1e-4 cm2 平方厘米, 1e4 ha hectare 公顷, 2000/3 mu 亩, 4046.8564224 acre 英亩,
+        .09290304 ft2 sqft squarefoot squarefeet 平方英尺""",
+    "volume": "1 l liter litre 升, .001 ml milliliter millilitre 毫升, 1e3 m3 立方米, 3.785411784 gal gallon 加仑",
+    "speed": "1 m/s 米每秒 米/秒, 1/3.6 km/h kph kmh 公里每小时 千米每小时 公里/小时, .44704 mph, 1852/3600 kn knot 节",
+    "time": "1 s sec second 秒, 60 min minute 分钟, 3600 h hr hour 小时, 86400 d day 天, 604800 week 周 星期",
+    "temperature": "1 c °c celsius 摄氏度 摄氏, 5/9 f °f fahrenheit 华氏度 华氏, 1 k kelvin 开尔文 开",
+}
+ABSOLUTE_ZERO = {"c": -273.15, "f": -459.67}
+
+
+def find_unit(name: str) -> Tuple[str, float, float]:
+    """A unit's kind, its size, and where absolute zero lies on its scale."""
+    name = re.sub(r"^市|^degrees?|\^", "", fold(name[:40]))
+    for wanted, (kind, units) in itertools.product((name, re.sub(r"(?<=..)s$", "", name)), UNITS.items()):
+        for size, *names in map(str.split, units.split(",")):
+            if wanted in names:
+                top, _, bottom = size.partition("/")
+                return kind, float(top) / float(bottom or 1), ABSOLUTE_ZERO.get(names[0], 0)
+    known = " ".join(unit.split()[1] for units in UNITS.values() for unit in units.split(","))
+    raise Fault(f"The unit {name} is unknown. Known: {known}", f"不认识单位 {name}。可用：{known}")
+
+
+def spoken_number(value: float) -> str:
+    return str(value) if isinstance(value, int) else f"{value + 0.0:.{15 if abs(value) >= 1e9 else 12}g}"
+
+
+@builtin(
+    "system",
+    "Convert length, weight, area, volume, speed or temperature.",
+    "单位换算：长度、重量、面积、体积、速度、温度，含斤两里亩。",
+)
+def unit_convert(caller: Caller, value: float, from_: str, to: str) -> str:
+    (kind, size, zero), (other_kind, other_size, other_zero) = find_unit(from_), find_unit(to)
+    if kind != other_kind:
+        raise Fault(f"{from_} is {kind} and {to} is {other_kind}.", f"{from_} 和 {to} 不是同一类单位。")
+    result = (value - zero) * size / other_size + other_zero
+    result = round(result, 9) if kind == "temperature" else result
+    if not math.isfinite(result):
+        raise Fault("The result is too large.", "结果太大。")
+    return f"{spoken_number(value)} {from_} = {spoken_number(result)} {to}"
+
+
+MAX_BITS = 4000  # Of any whole number in a calculation: about 1,200 digits.
+MATH_NAMES = "pi e tau sqrt exp log log2 log10 sin cos tan asin acos atan floor ceil radians degrees gcd hypot".split()
+
+
+def bounded_power(base: Any, exponent: Any) -> Any:
+    if isinstance(base, int) and isinstance(exponent, int) and (base.bit_length() - 1) * exponent > MAX_BITS:
+        raise OverflowError
+    return base**exponent
+
+
+def evaluate(node: Any) -> Any:
+    """The value of a syntax tree of arithmetic. Anything else is a KeyError or a TypeError."""
+    operators: Json = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv}
+    operators.update(
+        FloorDiv=operator.floordiv, Mod=operator.mod, Pow=bounded_power, USub=operator.neg, UAdd=operator.pos
+    )
+    kind = type(node).__name__
+    if kind == "Constant":
+        value = node.value
+    elif kind in ("BinOp", "UnaryOp"):
+        operands = (node.left, node.right) if kind == "BinOp" else (node.operand,)
+        value = operators[type(node.op).__name__](*map(evaluate, operands))
+    else:
+        names = {name: getattr(math, name) for name in MATH_NAMES}
+        names.update(abs=abs, min=min, max=max, pow=bounded_power, ln=math.log)
+        names.update(round=lambda x, digits=0: round(x, max(-300, min(digits, 300))))
+        names.update(factorial=lambda count: math.factorial(min(count, 1000)))  # 1000! is past the bound already.
+        called = kind == "Call" and not node.keywords
+        value = names[node.func.id](*map(evaluate, node.args)) if called else names[node.id]
+    if type(value) not in (int, float):
+        raise ValueError if isinstance(value, complex) else TypeError
+    if value.bit_length() > MAX_BITS if isinstance(value, int) else not math.isfinite(value):
+        raise OverflowError
+    return value
+
+
+@builtin("system", "Work out arithmetic, such as (1+2)*3^2 or sqrt(2).", "计算算式，如 (1+2)*3^2 或 sqrt(2)。")
+def calculate(caller: Caller, expression: str) -> str:
+    import ast
+
+    if len(expression) > 500:
+        raise Fault("The expression may have 500 characters.", "算式最多 500 个字符。")
+    source = re.sub("[⁰¹²³⁴-⁹]+", r"**\g<0>", expression)
+    source = unicodedata.normalize("NFKC", source).translate(
+        str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**", "π": "pi"})
+    )
+    source = re.sub(r"([\d.]+)%(?!\s*[\w(.+-])", r"(\1/100)", source.lower().strip(" =?\n"))
+    try:
+        return f"{expression.strip(' =?')} = {spoken_number(evaluate(ast.parse(source, mode='eval').body))}"
+    except ZeroDivisionError:
+        raise Fault("That divides by zero.", "不能除以零。") from None
+    except (OverflowError, MemoryError):
+        raise Fault("The result is too large.", "结果太大。") from None
+    except ValueError:
+        raise Fault("That has no real value.", "算式在实数范围内没有意义。") from None
+    except (SyntaxError, KeyError, TypeError, AttributeError):
+        names = ", ".join(MATH_NAMES)
+        raise Fault(
+            f"Use only numbers, + - * / % ^ ( ) and {names}.", f"只能用数字、+ - * / % ^ ( ) 和 {names}。"
+        ) from None
+
+
+@builtin("system", "Check that the bridge works.", "桥接自检。", "blocks rare")
+def self_test(caller: Caller) -> Json:
+    config = caller.world.config
+    lines, failed = [f"xiaozhi-bridge {__version__}, Python {sys.version.split()[0]}, {sys.platform}"], False
+    for label, folder in ((tr("workspace", "工作区"), config.bridge.files_root), (tr("data", "数据目录"), config.data)):
+        try:
+            check_writable(config.path(folder))
+            lines.append(label + tr(": ok", "：正常"))
+        except OSError as error:
+            lines.append(f"{label}: {error.strerror}")
+            failed = True
+    if config.problems:
+        lines.append(tr("bridge.ini has mistakes; run doctor.", "bridge.ini 有错误，请运行 doctor。"))
+    for name, upstream in list(caller.world.upstreams.items()):
+        lines.append(f"{name}: {upstream.state}, {len(upstream.definitions)} " + tr("tools", "个工具"))
+        failed |= upstream.state == "failed"
+    lines.append(
+        tr("Something needs attention.", "有问题需要处理。")
+        if failed or config.problems
+        else tr("All is well.", "一切正常。")
+    )
+    return text_result("\n".join(lines))
+
+
+def check_writable(folder: str) -> None:
+    os.makedirs(folder, 0o700, exist_ok=True)
+    probe = os.path.join(folder, random_id(".probe-"))
+    write_atomically(probe, [b"probe"])
+    os.unlink(probe)
+
+
+# ---- Dev -------------------------------------------------------------------------------------------------------------
+
+
+@builtin("dev", "Check and indent JSON.", "校验并格式化 JSON。")
+def json_format(caller: Caller, input: str) -> str:
+    try:
+        json.loads(input, parse_constant=int, parse_int=len)
+    except ValueError as error:
+        raise Fault(f"Not JSON: {error}", f"不是有效的 JSON：{error}") from None
+    # Token by token, so that every number, escape and repeated key stays exactly as it was written.
+    parts, depth, size = [], 0, 0
+    for token in re.findall(r'"[^"\\]*(?:\\.[^"\\]*)*"|\[\s*\]|\{\s*\}|[^\s"\[\]{},:]+|\S', input):
+        depth += (token in ("[", "{")) - (token in ("]", "}"))
+        if token in ("[", "{", ",", "]", "}"):
+            token = "\n" + "  " * depth + token if token in "]}" else token + "\n" + "  " * depth
+        parts.append(": " if token == ":" else token)
+        size += len(token)
+        if size > 8 * MB:
+            raise Fault("The indented text would be over 8 MB.", "格式化后会超过 8 MB。")
+    return "".join(parts)
+
+
+@builtin("dev", "Encode as Base64.", "Base64 编码。")
+def base64_encode(caller: Caller, text: str) -> str:
+    return base64.b64encode(text.encode("utf-8", "replace")).decode()
+
+
+@builtin("dev", "Decode Base64.", "Base64 解码。")
+def base64_decode(caller: Caller, text: str) -> str:
+    text = "".join(text.split()).rstrip("=")
+    try:
+        return base64.b64decode(text + "=" * (-len(text) % 4), b"-_", validate=True).decode()
+    except UnicodeDecodeError:
+        raise Fault("That decodes to binary data, not UTF-8 text.", "解码结果是二进制数据，不是 UTF-8 文本。") from None
+    except ValueError:
+        raise Fault("That is not Base64.", "这不是有效的 Base64。") from None
+
+
+@builtin("dev", "URL-encode.", "URL 编码。")
+def url_encode(caller: Caller, text: str) -> str:
+    return "".join(quote(text[start : start + 4 * KB], "", errors="replace") for start in range(0, len(text), 4 * KB))
+
+
+@builtin("dev", "URL-decode.", "URL 解码。")
+def url_decode(caller: Caller, text: str) -> str:
+    try:
+        return unquote(text, errors="strict")
+    except UnicodeDecodeError:
+        raise Fault("That does not decode to UTF-8 text.", "解码结果不是 UTF-8 文本。") from None
+
+
+@builtin("dev", "Unix timestamp to date, or back.", "Unix 时间戳与日期互转。")
+def timestamp_convert(caller: Caller, input: str) -> str:
+    input = input.strip()
+    if re.fullmatch(r"-?\d{1,14}(\.\d+)?", input):
+        moment = float(input) / (1000 if abs(float(input)) >= 1e11 else 1)  # So large a number is in milliseconds.
+    else:
+        moment = time.time() if input.lower() in ("now", "现在") else parse_time(input)
+    try:
+        utc = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
+        return f"{spoken_time(moment)}\nUTC: {utc}\nUnix: {math.floor(moment)} s, {round(moment * 1000)} ms"
+    except (OverflowError, OSError, ValueError):
+        raise Fault("That time is out of range.", "时间超出范围。") from None
+
+
+@builtin("dev", "Make random UUIDs.", "生成随机 UUID。", count=between(1, 20))
+def uuid_gen(caller: Caller, count: int = 1) -> str:
+    # Version 4, by hand, because the uuid module is one more package on OpenWrt.
+    drawn = (os.urandom(16).hex() for _ in range(count))
+    return "\n".join(f"{h[:8]}-{h[8:12]}-4{h[13:16]}-{8 + int(h[16], 16) % 4:x}{h[17:20]}-{h[20:]}" for h in drawn)
+
+
+@builtin("dev", "Hash text (md5, sha1, sha256, sha512...).", "计算哈希（md5、sha1、sha256、sha512 等）。")
+def hash_calc(caller: Caller, text: str, algorithm: str = "sha256") -> str:
+    known = {name.replace("_", ""): name for name in sorted(hashlib.algorithms_guaranteed) if "shake" not in name}
+    name = known.get(re.sub(r"[-_\s]", "", algorithm.lower()) or "sha256")
+    if name is None:
+        raise Fault(f"algorithm must be one of {', '.join(known)}.", f"algorithm 必须是 {'、'.join(known)} 之一。")
+    return hashlib.new(name, text.encode("utf-8", "replace")).hexdigest()
+
+
+REGEX_SECONDS = 2
+MAX_MATCHES = 50
+# A match cannot be interrupted and holds the interpreter's lock, so a risky one runs this in a process of its own.
+REGEX_PROGRAM = f"""import itertools, json, re, sys
+pattern, text = json.loads(sys.stdin.buffer.read())
+found = itertools.islice(re.finditer(pattern, text), {MAX_MATCHES + 1})
+print(json.dumps([match.regs[:10] for match in found]))"""
+
+
+@builtin("dev", "Find the matches of a regular expression.", "测试正则表达式。")
+async def regex_test(caller: Caller, pattern: str, text: str) -> str:
+    try:
+        if len(pattern) > 1000:
+            raise ValueError("longer than 1000 characters")
+        compiled = re.compile(pattern)
+    except (re.error, ValueError, OverflowError) as error:
+        raise Fault(f"The pattern is not valid: {error}", f"正则表达式无效：{error}") from None
+    repeats = sum(map(pattern.count, "*+?{"))
+    steps = (len(text) + 2) ** min(repeats + 1, 30) * 2 ** pattern.count("|") * len(pattern)
+    if steps < 5_000_000 and not re.search(r"\)\s*[*+{]|#", pattern):  # No repeated group, so `steps` bounds the work.
+        found = [match.regs[:10] for match in itertools.islice(compiled.finditer(text), MAX_MATCHES + 1)]
+    else:
+        config, command = caller.world.config, (sys.executable, "-ISc", REGEX_PROGRAM)
+        ran = await run_program(command, config.home, config.child_env(), REGEX_SECONDS, to_json([pattern, text]))
+        if ran.cut or ran.status:
+            raise Fault("The pattern takes too long on this text. Simplify it.", "正则表达式耗时太长，请简化。")
+        found = from_json(ran.output)
+    lines = [
+        tr(f"{min(len(found), MAX_MATCHES)} match(es)", f"{min(len(found), MAX_MATCHES)} 处匹配")
+        + "+" * (len(found) > MAX_MATCHES)
+    ]
+    for spans in found[:MAX_MATCHES]:
+        whole, *groups = (None if start < 0 else clip(text[start:end], 200) for start, end in spans)
+        lines.append(f"@{spans[0][0]}: {whole}" + (f" {to_json(groups)}" if groups else ""))
+    return "\n".join(lines)
+
+
+def host_url(host: str, port: int = 80) -> SplitResult:
+    """The host that a model named, whether it gave a name, an address or a whole URL."""
+    host = unquoted(host)[:2000]
+    if parse_address(host) is None:
+        host = check_url(host if "://" in host else "http://" + host, "http", "https").hostname or ""
+    return check_url(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", "http")
+
+
+@builtin("dev", "Look up a domain's addresses.", "查询域名的 IP 地址。", "blocks")
+def dns_lookup(caller: Caller, domain: str) -> str:
+    host = host_url(domain).hostname or ""
+    found = caller.world.network.resolve(host, 80, not caller.member.allows("lan"))
+    return f"{host}: " + ", ".join(dict.fromkeys(entry[4][0] for entry in found))
+
+
+@builtin("dev", "Make an HTTP request.", "发送 HTTP 请求。")
+async def http_request(
+    caller: Caller, url: str, method: str = "GET", headers: Optional[Json] = None, body: str = ""
+) -> str:
+    method, given = (
+        method.strip().upper() or "GET",
+        {name.title(): str(value) for name, value in (headers or {}).items()},
+    )
+    if method not in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
+        raise Fault("method must be GET, HEAD, POST, PUT, PATCH, DELETE or OPTIONS.", "method 只能是常见的 HTTP 方法。")
+    for name, value in given.items():
+        ours = name in ("Host", "Content-Length", "Transfer-Encoding", "Connection") or name.startswith("Proxy-")
+        if ours or not is_plain_header(name, value):
+            raise Fault(f"The header {clip(name, 40)!r} cannot be sent.", f"不能发送请求头 {clip(name, 40)!r}。")
+    site = site_for(caller, url)
+    if body:
+        given.setdefault("Content-Type", "text/plain; charset=utf-8" if json_or(body) is None else "application/json")
+    site.credentials.update(given)  # Any of them may be a secret, so none follows a redirect to another site.
+    page = await download(site, method, body=body.encode("utf-8", "replace") if body else None)
+    text = await in_thread(decode_page, page) if is_text(page) else describe_binary(page)
+    more = tr("\n[The rest was left out.]", "\n[其余内容已省略。]") if len(text) > 30000 or not page.complete else ""
+    return f"HTTP {page.status} {clip(page.headers.get('Content-Type', ''), 100)}\n{text[:30000]}{more}"
+
+
+@builtin(
+    "dev",
+    "Check whether a TCP port is open. timeout is in ms.",
+    "检查 TCP 端口是否开放。timeout 单位为毫秒。",
+    "blocks",
+    port=between(1, 65535),
+    timeout=between(1, 20000),
+)
+def port_check(caller: Caller, host: str, port: int, timeout: int = 3000) -> str:
+    name = host_url(host, port).hostname or ""
+    try:  # Never through the proxy, which says yes to any port.
+        caller.world.network.dial(name, port, timeout / 1000, not caller.member.allows("lan")).close()
+    except Unsent as fault:
+        if fault.kind != "network":
+            raise
+        return tr(f"Port {port} is closed. {fault}", f"端口 {port} 不通。{fault}")
+    return tr(f"Port {port} of {name} is open.", f"{name} 的端口 {port} 是开放的。")
+
+
+# ---- Shell -----------------------------------------------------------------------------------------------------------
+
+C_COMPILERS = ("cc", "gcc", "clang", "tcc")
+
+
+def first_installed(*names: str) -> Optional[str]:
+    import shutil
+
+    return next(filter(None, map(shutil.which, names)), None)
+
+
+async def run_in_workspace(
+    caller: Caller, command: Union[str, Sequence[str]], timeout: float, stdin: str = "", encoding: str = "utf-8"
+) -> Finished:
+    config = caller.world.config
+    env = config.child_env({"PYTHONIOENCODING": encoding})
+    return await run_program(command, (await in_thread(Workspace, config)).root, env, timeout, stdin, encoding)
+
+
+@builtin("shell", "Run a command in this computer's shell.", "在这台电脑上执行命令。", timeout=between(0.1, 120))
+async def run_command(caller: Caller, command: str, timeout: float = 30) -> Json:
+    return program_result(await run_in_workspace(caller, command, timeout, encoding=CONSOLE_ENCODING))
+
+
+@builtin("shell", "Run Python code.", "运行 Python 代码。", timeout=between(0.1, 60))
+async def run_python(caller: Caller, code: str, timeout: float = 15) -> Json:
+    return program_result(await run_in_workspace(caller, (sys.executable, "-u", "-"), timeout, code))
+
+
+@builtin("shell", "Run a Bash script.", "运行 Bash 脚本。", "rare", timeout=between(0.1, 120))
+async def run_bash(caller: Caller, command: str, timeout: float = 15) -> Json:
+    bash = await in_thread(first_installed, "bash")
+    if bash is None:
+        raise Fault("Bash is not installed here. Use run_command.", "这台电脑没有安装 Bash，请用 run_command。")
+    return program_result(await run_in_workspace(caller, (bash, "-c", command), timeout))
+
+
+@builtin("shell", "Compile and run a C program.", "编译并运行 C 程序。", "rare", timeout=between(0.1, 60))
+async def run_c(caller: Caller, code: str, timeout: float = 20) -> Json:
+    import tempfile
+
+    compiler = await in_thread(first_installed, *C_COMPILERS)
+    if compiler is None:
+        raise Fault("No C compiler (gcc or clang) is installed here.", "这台电脑没有安装 C 编译器（gcc 或 clang）。")
+    with tempfile.TemporaryDirectory(prefix="xiaozhi-") as folder:
+        program = os.path.join(folder, "main.exe")
+        ran = await run_in_workspace(caller, (compiler, "-o", program, "-x", "c", "-", "-lm"), max(timeout, 20), code)
+        return program_result(ran if ran.cut or ran.status else await run_in_workspace(caller, [program], timeout))
+
+
+@builtin("shell", "Which interpreters and compilers are installed.", "查看已安装的解释器和编译器。", "blocks rare")
+def get_code_env(caller: Caller) -> str:
+    found = {"Bash": first_installed("bash"), "C": first_installed(*C_COMPILERS), "Node.js": first_installed("node")}
+    lines = [f"{sys.platform}, shell: {'cmd' if WINDOWS else 'sh'}", f"Python: {sys.version.split()[0]}"]
+    return "\n".join(lines + [f"{name}: {path or tr('not installed', '未安装')}" for name, path in found.items()])
+
+
+# ---- Messages --------------------------------------------------------------------------------------------------------
+# Agents get JSON, as they did from AgentBridge. Everyone else gets sentences.
+
+FOR_AGENTS = Arg(agents_only=True)
+WAIT = between(0, 300)
+STATUSES = {
+    "pending": Text("pending", "等待中"),
+    "running": Text("running", "进行中"),
+    "completed": Text("completed", "已完成"),
+    "failed": Text("failed", "失败"),
+    "cancelled": Text("cancelled", "已取消"),
+}
+
+
+def with_iso_times(value: Any) -> Any:
+    if isinstance(value, list):
+        return [with_iso_times(item) for item in value]
+    times = {key: value[key] for key in ("created_at", "updated_at", "due") if key in value}
+    return {**value, **{key: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for key, at in times.items()}}
+
+
+def answer(caller: Caller, data: Json, en: str, zh: str = "") -> str:
+    return to_json(with_iso_times(data)) if caller.door == AGENT else tr(en, zh or en)
+
+
+def message_line(message: Json, outgoing: bool = False) -> str:
+    about = {"task": tr("task", "任务"), "result": tr("result of", "任务结果"), "reminder": tr("reminder", "提醒")}
+    party = tr("To ", "发给") + message["to"] if outgoing else tr("From ", "来自") + message["from"]
+    tags = [local_time(message.get("due") or message["created_at"], "%m-%d %H:%M"), about.get(message["type"])]
+    tags.append(message.get("task_id") or (message["message_id"] if outgoing else None))
+    text = tr("(recalled)", "（已撤回）") if message["status"] == "recalled" else message["message"]
+    return f"{party} [{' '.join(filter(None, tags))}]: {text}" + "…" * ("partial" in message)
+
+
+def wait_allowed(caller: Caller, seconds: float) -> float:
+    """A wait at the Xiaozhi door ends before the call's deadline does."""
+    return min(seconds, caller.member.call_deadline * 0.8) if caller.door == VOICE else seconds
+
+
+async def take_mail(caller: Caller, reading: Reading, wait_seconds: float) -> None:
+    """Fill `reading`. If the answer can no longer be delivered, the mail is unread again."""
+    post, user = caller.world.post, caller.member.user
+    await post.wait(
+        caller, wait_allowed(caller, wait_seconds), post.has_unread, user, reading.sender, reading.conversation
+    )
+    if caller.gone:
+        return
+    taking, delivered = spawn(post.run(post.take, user, reading)), False
+    try:
+        await asyncio.shield(taking)
+        delivered = not caller.gone
+    finally:
+        if not delivered:
+            await asyncio.wait([taking])
+            if not taking.exception():
+                await post.run(post.put_back, user, reading)
+
+
+def list_users(caller: Caller) -> List[Json]:
+    people = [person for person in caller.world.post.people.values() if person.id != ADMIN]
+    kinds = ["speaker" if person.section.startswith("endpoint") else "agent" for person in people]
+    return [{"agent_id": p.name, "agent_name": p.label or p.name, "kind": kind} for p, kind in zip(people, kinds)]
+
+
+async def recall_message(caller: Caller, message_id: str) -> str:
+    post = caller.world.post
+    was_read = await post.run(post.recall, caller.member.user, message_id.strip())
+    late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text("", "")
+    return answer(caller, {"status": "recalled", "was_read": was_read}, "Recalled." + late.en, "已撤回。" + late.zh)
+
+
+@builtin(
+    "messages",
+    "Send a message (to=all for everyone), recall one by msg_id, or list users.",
+    "发消息（to=all 发给所有人）、按 msg_id 撤回，或列出用户。",
+    message=FOR_AGENTS,
+    conversation_id=FOR_AGENTS,
+    reply_to=FOR_AGENTS,
+    metadata=FOR_AGENTS,
+)
+async def send_message(
+    caller: Caller,
+    to: str = "",
+    content: str = "",
+    action: Literal["send", "recall", "list_users"] = "send",
+    msg_id: str = "",
+    message: str = "",
+    conversation_id: str = "",
+    reply_to: str = "",
+    metadata: Optional[Json] = None,
+) -> str:
+    post, user = caller.world.post, caller.member.user
+    if action == "recall":
+        return await recall_message(caller, msg_id)
+    if action == "list_users":
+        await post.refresh()
+        peers = list_names(post.peers(user))
+        return answer(
+            caller,
+            {"you": user, "agents": list_users(caller)},
+            f"You are {user}. Others: {peers}",
+            f"你是{user}。其他用户：{peers}",
+        )
+    extra = {"conversation_id": conversation_id, "reply_to": reply_to, "metadata": metadata}
+    key, reached, full = await post.run(post.send, user, to, content or message, extra)
+    names, data = list_names(reached), {"message_id": key, "status": "sent", "from": user, "to": list_names(reached)}
+    text = Text(f"Sent to {names} ({key}).", f"已发给{names}（{key}）。")
+    if full:
+        data["mailbox_full"] = list_names(full)
+        text += Text(f" Not to {list_names(full)}: the mailbox is full.", f"{list_names(full)}的信箱已满，没有送到。")
+    return answer(caller, data, text.en, text.zh)
+
+
+@builtin(
+    "messages",
+    "Read my new messages, tasks and reminders.",
+    "读取我的新消息、任务和提醒。",
+    wait_seconds=WAIT,
+    limit=Arg(None, 1, 500, agents_only=True),
+    from_=Arg(Text("Only from this sender", "只看这个发件人"), agents_only=True),
+)
+async def read_messages(
+    caller: Caller,
+    action: Literal["read", "list_inbox", "list_outbox", "get_position", "reset_position"] = "read",
+    wait_seconds: float = 0,
+    limit: int = 500,
+    from_: str = "",
+) -> str:
+    post, user = caller.world.post, caller.member.user
+    if action == "get_position":
+        unread, total = await post.run(post.position, user)
+        return answer(
+            caller,
+            {"unread": unread, "total": total},
+            f"{unread} unread of {total}.",
+            f"共 {total} 条，未读 {unread} 条。",
+        )
+    if action == "reset_position":
+        count = await post.run(post.reset_position, user)
+        return answer(
+            caller, {"unread": count}, f"{count} message(s) are unread again.", f"{count} 条消息已恢复为未读。"
+        )
+    if action == "read":
+        reading = Reading(caller.room(), message_line if caller.door != AGENT else with_iso_times, limit)
+        reading.sender = from_
+        await take_mail(caller, reading, wait_seconds)
+        messages, left = reading.taken, reading.left
+        rest = tr(f"[{left} more unread: call read_messages again.]", f"[还有 {left} 条未读：请再调用 read_messages。]")
+        nothing = tr("No new messages.", "没有新消息。")
+    else:
+        messages, total = await post.run(post.listing, user, action == "list_outbox", limit)
+        left = total - len(messages)
+        rest, nothing = tr(f"[And {left} older.]", f"[另有 {left} 条更早的。]"), tr("No messages.", "没有消息。")
+    lines = [message_line(message, action == "list_outbox") for message in messages] + [rest] * bool(left)
+    return answer(caller, {"messages": with_iso_times(messages), "more": left}, "\n".join(lines) or nothing)
+
+
+@builtin(
+    "messages",
+    "Put a reminder in my (or to's) mailbox later: at HH:MM or YYYY-MM-DD HH:MM, or in_seconds. It does not ring.",
+    "定时把提醒放进我（或 to）的信箱：at 为 HH:MM 或 YYYY-MM-DD HH:MM，或用 in_seconds。不会主动响铃。",
+    in_seconds=Arg(low=0),
+)
+async def remind(
+    caller: Caller,
+    content: str = "",
+    at: str = "",
+    in_seconds: Optional[float] = None,
+    to: str = "",
+    action: Literal["set", "list", "recall"] = "set",
+    msg_id: str = "",
+) -> str:
+    post, user = caller.world.post, caller.member.user
+    if action == "recall" and not msg_id:
+        raise Fault("Give the msg_id, which action=list shows.", "请给出 msg_id，可用 action=list 查看。")
+    if action == "recall":
+        return await recall_message(caller, msg_id)
+    if action == "list":
+        waiting = await post.run(post.reminders, user)
+        lines = "\n".join(message_line(reminder, outgoing=True) for reminder in waiting)
+        return answer(caller, {"reminders": with_iso_times(waiting)}, lines or tr("No reminders.", "没有待发的提醒。"))
+    if (in_seconds and at.strip()) or (in_seconds is None and not at.strip()):
+        raise Fault("Give either at or in_seconds.", "at 和 in_seconds 请二选一。")
+    due = parse_time(at) if at.strip() else time.time() + (in_seconds or 0)
+    if not time.time() - 60 < due < time.time() + 10 * 366 * 86400:
+        now = spoken_time(time.time())
+        raise Fault(
+            f"That is in the past, or over ten years off. It is now {now}.", f"时间已过去或超过十年。现在是 {now}。"
+        )
+    key, people = await post.run(post.remind, user, to, content, due)
+    names, when = list_names(people), spoken_time(due)
+    data = {"message_id": key, "to": names, "due": due}
+    return answer(caller, data, f"Will remind {names} at {when} ({key}).", f"将在 {when} 提醒{names}（{key}）。")
+
+
+def task_line(task: Json, length: int = MAX_CONTENT) -> str:
+    result = tr("\nResult: ", "\n结果：") + clip(task["result"], length) if task["result"] else ""
+    head = f"{task['task_id']} {STATUSES[task['status']]} ({task['from']} → {task['to']})"
+    return f"{head}: {clip(task['message'], 200)}{result}"
+
+
+@builtin(
+    "messages",
+    "Give a task to another user or a coding agent. The outcome comes as a message.",
+    "把任务交给其他用户或编程智能体，结果会以消息返回。",
+    expects_response=FOR_AGENTS,
+    conversation_id=FOR_AGENTS,
+    reply_to=FOR_AGENTS,
+    metadata=FOR_AGENTS,
+)
+async def create_task(
+    caller: Caller,
+    message: str,
+    to: str = "",
+    conversation_id: str = "",
+    reply_to: str = "",
+    metadata: Optional[Json] = None,
+    expects_response: bool = True,
+) -> str:
+    post, user = caller.world.post, caller.member.user
+    extra = {"conversation_id": conversation_id or None, "reply_to": reply_to or None, "metadata": metadata}
+    task = await post.run(post.create_task, user, to, message, extra, expects_response)
+    text = Text(f"Gave {task['task_id']} to {task['to']}.", f"已把任务 {task['task_id']} 交给{task['to']}。")
+    for agent in caller.world.config.agents:
+        if agent.user == task["to"] and agent.worker and not post.accepts(agent, user):
+            text += Text(
+                " You are not in its accept_from, so it is not woken.", "你不在它的 accept_from 里，它不会被自动唤醒。"
+            )
+    return answer(caller, task, text.en, text.zh)
+
+
+@builtin(
+    "messages",
+    "A task's state and result; without task_id, list my tasks.",
+    "查看任务状态和结果；不带 task_id 则列出我的任务。",
+    wait_seconds=WAIT,
+)
+async def get_task(caller: Caller, task_id: str = "", wait_seconds: float = 0) -> str:
+    post, user = caller.world.post, caller.member.user
+    if not task_id.strip():
+        tasks = await post.run(post.tasks, user)
+        tasks = [task for task in tasks if task["status"] in ENDED][-10:] + [
+            t for t in tasks if t["status"] not in ENDED
+        ]
+        lines = "\n".join(task_line(task, 100) for task in tasks)
+        return answer(caller, {"tasks": with_iso_times(tasks)}, lines or tr("No tasks.", "没有任务。"))
+    task = await post.run(post.task, user, task_id)
+    if wait_seconds and task["status"] not in ENDED:
+        await post.wait(caller, wait_allowed(caller, wait_seconds), post.task_moved, user, task)
+        task = await post.run(post.task, user, task_id)
+    return answer(caller, task, task_line(task))
+
+
+@builtin(
+    "messages",
+    "Report on a task given to me, or cancel one that I gave.",
+    "汇报交给我的任务，或取消我派出的任务。",
+    metadata=FOR_AGENTS,
+)
+async def reply_task(
+    caller: Caller,
+    task_id: str,
+    status: Literal["running", "completed", "failed", "cancelled"],
+    message: str = "",
+    metadata: Optional[Json] = None,
+) -> str:
+    post = caller.world.post
+    task = await post.run(post.reply_task, caller.member.user, task_id, status, message.strip(), metadata)
+    return answer(caller, task, f"{task['task_id']} {STATUSES[status]}")
+
+
+@builtin(
+    "messages",
+    "Say who you are. Not needed if you already have a name.",
+    "登记你的身份。已有名字则不必调用。",
+    "agents",
+)
+async def agent_register(caller: Caller, agent_id: str, agent_name: str = "") -> str:
+    post, named = caller.world.post, caller.member.user
+    person = await post.run(post.register, named or agent_id, agent_name, bool(named))
+    if not caller.member.user:
+        caller.member = dataclasses.replace(caller.member, user=person.name)
+    data = {"agent_id": caller.member.user, "agent_name": person.label or person.name, "status": "registered"}
+    if fold(agent_id) != fold(caller.member.user):
+        data["note"] = tr("This connection keeps the name that it has.", "此连接沿用已有的名字。")
+    return to_json(data)
+
+
+@builtin("messages", "List the agents and speakers.", "列出所有智能体和音箱。", "agents")
+async def agent_list(caller: Caller) -> str:
+    await caller.world.post.refresh()
+    return to_json({"you": caller.member.user or None, "agents": list_users(caller)})
+
+
+@builtin(
+    "messages",
+    "Get my messages and tasks, unread ones before others, and mark them read. wait_seconds waits for one.",
+    "获取发给我的消息和任务（未读优先）并标为已读。wait_seconds 可等待新消息。",
+    "agents",
+    limit=between(1, 500),
+    wait_seconds=WAIT,
+)
+async def get_messages(
+    caller: Caller, limit: int = 20, unread_only: bool = False, conversation_id: str = "", wait_seconds: float = 0
+) -> str:
+    reading = Reading(caller.room(), with_iso_times, limit, unread_only)
+    reading.conversation = conversation_id
+    await take_mail(caller, reading, wait_seconds)
+    return to_json({"messages": with_iso_times(reading.taken), "more": reading.left})
+
+
+# ======================================================================================================================
+# Serving
+# ======================================================================================================================
+
+ENVELOPE_BYTES = 220  # A reply's JSON around its text or its tools, with an id of up to a hundred bytes.
+FOOTER_BYTES = 140  # The line that says how to get the next page.
+NOTICE_BYTES = 170  # The line about unread mail.
+MAX_HELD_BYTES = 24 * MB
+MAX_HELD = 500
+# Lets a Chinese query find a tool that is described only in English, and the reverse.
+GLOSSARY = """打开 turn on open, 开灯 turn on light, 关 turn off close, 灯 light, 亮度 brightness, 空调 climate,
+    温度 temperature, 窗帘 cover, 门锁 lock, 扫地 vacuum, 音量 volume, 播放 play media, 暂停 pause,
+    音乐 music media, 设备 device entity, 状态 state status, 场景 scene, 自动化 automation, 历史 history,
+    搜索 search, 查找 search find, 文件 file, 目录 directory, 读 read, 写 write, 删除 delete remove,
+    创建 create add, 添加 add, 列出 list, 修改 update edit, 设置 set, 时间 time, 时区 timezone, 天气 weather,
+    地图 map, 路线 route direction, 记忆 memory graph, 日历 calendar, 待办 todo, 邮件 mail, 翻译 translate,
+    图片 image, 下载 download, 网页 web page, 数据库 database, 新闻 news, 股票 stock, 截图 screenshot"""
+
+
+def selects(globs: Words, tool: Tool) -> bool:
+    """Whether `tools =` picks a tool: the last glob that matches its name or group decides."""
+    names = [tool.name.lower(), tool.group.lower()]
+    if isinstance(tool, UpstreamTool):
+        names.append(f"{tool.group}_{tool.original}".lower())
+    for glob in reversed(globs):
+        pattern = glob.lstrip("-").lower()
+        if pattern == "*" or any(fnmatch.fnmatchcase(name, pattern) for name in names):
+            return not glob.startswith("-")
+    return bool(globs) and globs[0].startswith("-")
+
+
+def is_offered(tool: Tool, member: Member, door: str) -> bool:
+    if tool.group == OWN:
+        return door != AGENT
+    globs = ("messages", *member.tools) if isinstance(member, Agent) else member.tools
+    return selects(globs, tool) and (not isinstance(tool, Builtin) or member.allows(tool.group))
+
+
+class Catalog:
+    """The tools of one kind of caller."""
+
+    def __init__(self, tools: Iterable[Tool]) -> None:
+        self.tools = {tool.name: tool for tool in tools}
+        self._index: List[Tuple[Tool, str, str]] = []
+
+    def offered(self) -> List[Tool]:
+        return [tool for tool in self.tools.values() if tool.group != OWN]
+
+    def fit(self, budget: int, prefaces: Table) -> bytes:
+        """The list in `budget` bytes: first with shorter prose, and if that is not enough, with fewer tools."""
+        room = budget - ENVELOPE_BYTES
+        tools = [*self.offered(), self.tools["get_result"]]
+        for level in range(len(PROSE_LEVELS) - 1):
+            sizes = itertools.accumulate(len(tool.entry(level, prefaces.get(tool.name, ""))) + 1 for tool in tools)
+            if all(size <= room for size in sizes):
+                return self._listing(tools, level, prefaces)
+        # Our own descriptions are short already, so only the tightest budgets are worth cutting them for.
+        level = len(PROSE_LEVELS) - (1 if budget < 2 * MIN_MESSAGE_BYTES else 2)
+        groups = ", ".join(dict.fromkeys(tool.group for tool in self.offered() if not tool.pinned))
+        prefaces = {**prefaces, "find_tools": f"({groups[: fitting(groups, 200)]}) "}
+        chosen = {tool for tool in self.tools.values() if tool.pinned}
+        room -= sum(len(tool.entry(level, prefaces.get(tool.name, ""))) + 1 for tool in chosen)
+        crowded = False
+        for tool in self._by_claim(level):
+            size = len(tool.entry(level)) + 1
+            if size <= room and not (crowded and tool.rare):
+                chosen.add(tool)
+                room -= size
+            else:
+                crowded = crowded or not tool.rare
+        return self._listing([tool for tool in self.tools.values() if tool in chosen], level, prefaces)
+
+    def _by_claim(self, level: int) -> List[Tool]:
+        """In the order of their claim to be listed: each upstream, and our own, get equal bytes; rare ones wait."""
+        used: Dict[str, int] = collections.Counter()
+        claims = {}
+        for tool in self.offered():
+            if not tool.pinned:
+                share = "rare" if tool.rare else "" if isinstance(tool, Builtin) else "/" + tool.group
+                used[share] += len(tool.entry(level))
+                claims[tool] = tool.rare, used[share]
+        return sorted(claims, key=claims.__getitem__)
+
+    @staticmethod
+    def _listing(tools: List[Tool], level: int, prefaces: Table) -> bytes:
+        return b'{"tools":[%b]}' % b",".join(tool.entry(level, prefaces.get(tool.name, "")) for tool in tools)
+
+    @staticmethod
+    def _words(text: str) -> str:
+        return " " + re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", " ", text).lower() + " "
+
+    def _weights(self, query: str) -> Dict[str, float]:
+        """What to look for. A word matches by its stem, at the start of a word; Chinese matches anywhere."""
+
+        def pattern(term: str) -> str:
+            stem = re.sub(r"(?<=\w{3})(ing|ed|es|s|e)$", "", term)
+            return term if not term.isascii() else f" {term} " if len(term) < 3 else " " + stem
+
+        words = self._words(query[:200])
+        terms = search_terms(words)[:24] + ["on"] * (" on " in words)
+        weights = {character: 0.2 for character in words[:24] if character >= "\u3400"}
+        for chinese, *english in map(str.split, GLOSSARY.split(",")):
+            related = english if chinese in words else [chinese] if english[-1] in terms else []
+            weights.update((pattern(term), 0.6) for term in related)
+        return {**weights, **{pattern(term): 1 for term in terms}}
+
+    def search(self, query: str) -> List[Tool]:
+        """The best matches first. Rare terms count for more, and a term in the name for more than one in the prose."""
+        if not self._index:
+            for tool in self.offered():
+                name = self._words(tool.name + " " + getattr(tool, "original", ""))
+                self._index.append((tool, name, name + self._words(f"{tool.keywords} {tool.description[:600]}")))
+        scores: Dict[Tool, float] = collections.defaultdict(float)
+        for term, weight in self._weights(query).items():
+            found = [entry for entry in self._index if term in entry[2]]
+            weight *= math.log(1 + len(self._index) / (len(found) or 1))
+            for tool, name, text in found:
+                scores[tool] += weight * (2 if term in name else 1) + 1 / len(text)
+        if query.strip() in self.tools:
+            scores[self.tools[query.strip()]] = math.inf
+        return sorted(scores, key=scores.__getitem__, reverse=True)
+
+
+class Held:
+    """The text of a slow or long call, kept for `get_result`."""
+
+    def __init__(self, owner: str) -> None:
+        self.id = random_id("r_", 4)
+        self.owner = owner
+        self.text = ""
+        self.failed = False
+        self.ready = Flag()
+        self.touched = time.monotonic()
+        self._starts = [0]  # Of each page so far.
+        self._last = 0
+
+    def running(self) -> str:
+        return tr(
+            f'[Still running. Call get_result with id="{self.id}" for the outcome.]',
+            f'[仍在执行。请调用 get_result，id="{self.id}" 获取结果。]',
+        )
+
+    def page(self, room: int, number: int = 0) -> str:
+        """The page after the last one given, or an earlier one again. A page with more to come ends with a footer."""
+        number = min(number or self._last + 1, len(self._starts))
+        start = self._starts[number - 1]
+        if number > 1 and start >= len(self.text):
+            return tr("[That was all. Pass page=1 to read it again.]", "[已全部读完。传 page=1 可重读。]")
+        end = start + fitting(self.text, (room - FOOTER_BYTES) // 2 if self.failed else room, start)  # Sent twice.
+        self._starts[number:], self._last = [end], number
+        if end >= len(self.text):
+            return self.text[start:]
+        left = len(self.text) - end
+        return self.text[start:end] + tr(
+            f'\n[Page {number}; {left} characters more. Call get_result with id="{self.id}".]',
+            f'\n[第 {number} 页，还有 {left} 字。请调用 get_result，id="{self.id}"。]',
+        )
+
+
+class Shelf:
+    """All held results, bounded in number, size and age."""
+
+    def __init__(self) -> None:
+        self._held: Dict[str, Held] = {}
+
+    def add(self, owner: str) -> Held:
+        held = Held(owner)
+        self._held[held.id] = held
+        return held
+
+    def fill(self, held: Held, text: str, failed: bool) -> None:
+        held.text, held.failed, held.touched = text, failed, time.monotonic()
+        held.ready.set()
+        ended = [other for other in self._held.values() if other.ready.is_set and other is not held]
+        count, size = len(ended), sum(sys.getsizeof(other.text) for other in [*ended, held])
+        if count >= MAX_HELD or size > MAX_HELD_BYTES:
+            for other in sorted(ended, key=operator.attrgetter("touched")):
+                if count >= MAX_HELD or size > MAX_HELD_BYTES:
+                    count, size = count - 1, size - sys.getsizeof(self._held.pop(other.id).text)
+
+    def get(self, key: str, owner: str) -> Held:
+        held = self._held.get(key)
+        if held is None or held.owner != owner:
+            raise Fault("That result has expired, or the id is wrong.", "该结果已过期，或 id 不正确。")
+        held.touched = time.monotonic()
+        return held
+
+    def expire(self, seconds: float) -> None:
+        for held in list(self._held.values()):
+            if held.ready.is_set and time.monotonic() - held.touched > seconds:
+                del self._held[held.id]
+
+
+@builtin(OWN, "Find more tools by keywords; run them with call_tool.", "按关键词查找更多工具，再用 call_tool 调用。")
+def find_tools(session: "Session", query: str = "") -> str:
+    catalog, room = session.catalog(), session.room() - 100
+    lines: List[str] = []
+    for tool in catalog.search(query)[:5]:
+        entries = [tool.entry(level).decode() for level in range(len(PROSE_LEVELS))]
+        entry = next((entry for entry in entries if len(json_bytes(entry)) < room // 2), entries[-1])
+        room -= len(json_bytes(entry))
+        if lines and room < 0:
+            break
+        lines.append(entry)
+    if lines:
+        return "\n".join(
+            [tr("Run one with call_tool(name, arguments):", "用 call_tool(name, arguments) 调用："), *lines]
+        )
+    groups: Dict[str, List[str]] = collections.defaultdict(list)
+    for tool in catalog.offered():
+        groups[tool.group].append(tool.name)
+    lines = [f"{group} ({len(names)}): {clip(', '.join(names[:20]), 200)}" for group, names in groups.items()]
+    return "\n".join([tr("No tool matches. There are:", "没有匹配的工具。现有："), *lines])
+
+
+@builtin(OWN, "Run a tool that find_tools found.", "调用 find_tools 找到的工具。")
+def call_tool(session: "Session", name: str, arguments: Optional[Json] = None) -> Json:
+    """The call that this one stands for. The session makes it in this one's place."""
+    return {"name": name.strip(), "arguments": arguments}
+
+
+@builtin(
+    OWN,
+    "Get the next page of a long result, or a slow call's outcome.",
+    "获取长结果的下一页，或慢调用的结果。",
+    page=Arg(low=0),
+)
+async def get_result(session: "Session", id: str, page: int = 0) -> Json:
+    held = session.hub.shelf.get(unquoted(id), session.member.section)
+    if not await held.ready.wait(wait_allowed(session, 3600)) or session.gone:
+        return text_result(held.running())
+    return {**text_result(held.page(session.room(), page)), "isError": held.failed}
+
+
+class Request(Call):
+    """A `tools/call`, from its arrival to its answer."""
+
+    __slots__ = ("began", "held", "id", "modern", "name", "over", "session")
+
+    def __init__(self, session: "Session", request_id: Any, modern: bool) -> None:
+        super().__init__(session, {})
+        self.session = session
+        self.id = request_id
+        self.modern = modern
+        self.name = "?"
+        self.began = time.monotonic()
+        self.held: Optional[Held] = None
+        self.over = False
+
+    def finish(self, result: Json) -> None:
+        if not self.over:
+            self.over, self.cancel = True, None
+            self.session.conclude(self, result)
+
+
+class RpcError(Exception):
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        self.error = rpc_error(code, message, data)
+
+
+class Session(Caller):
+    """The server side of MCP for one connection, the same behind every door."""
+
+    def __init__(self, hub: "Hub", member: Member, door: str, send: Callable[[bytes], object]) -> None:
+        super().__init__(member, door, hub)
+        self.hub = hub
+        self.ceiling = MAX_MESSAGE  # What the other side has shown that it cannot take more than.
+        self.heard = False
+        self.listed: Optional[int] = None  # The hash of the list that they have.
+        self.announced: Optional[int] = None  # And of the last one that we told them to ask for.
+        self.can_notify = True
+        self.on_listed: Callable[[], object] = lambda: None
+        self.tally = hub.tallies[member.section]
+        self._send = send
+        self._running: Set[Request] = set()
+        self._owed = Deadlines(member.call_deadline if door == VOICE else 86400, self._hold)
+        self._busy = 0  # Answers owed that are not in `_owed`.
+        self._listing: Tuple[object, bytes] = (None, b"")
+        self._subscription: Any = None
+
+    def change_member(self, member: Member) -> None:
+        self.member, self.tally = member, self.hub.tallies[member.section]
+        if self.door == VOICE:
+            self._owed.seconds = member.call_deadline
+
+    def close(self) -> None:
+        """Calls under way run on, since half a call is worse than an unheard one, but nothing more is sent."""
+        self.gone, self.patient = True, False
+        self._owed.clear()
+
+    def is_idle(self) -> bool:
+        return not (self._owed.items or self._busy)
+
+    def budget(self) -> int:
+        return min(self.member.max_message_bytes, self.ceiling)
+
+    def room(self) -> int:
+        if self.door != VOICE:
+            return super().room()
+        return min(self.member.max_result_bytes, self.budget()) - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES
+
+    # The list
+
+    def catalog(self) -> Catalog:
+        return self.hub.catalog(self.member, self.door)
+
+    def _prefaces(self) -> Table:
+        """Tells the model who it is, and whom it can reach."""
+        user = self.member.user
+        if not user:
+            return {}
+        names = list_names(self.hub.post.peers(user) or [self.hub.post.people[ADMIN]])
+        count = fitting(names, 400)
+        names = names if count == len(names) else names[:count].rpartition(",")[0] + "…"
+        you = tr(f"You are {user}. ", f"你是{user}。")
+        return {"send_message": you + tr(f"You can reach: {names}. ", f"可发给：{names}。"), "read_messages": you}
+
+    def listing(self) -> bytes:
+        catalog = self.catalog()
+        basis = catalog, self.budget(), self.member.user, self.hub.post.people
+        if basis != self._listing[0]:
+            prefaces = self._prefaces()
+            if self.door == VOICE:
+                listing = catalog.fit(self.budget(), prefaces)
+            else:
+                tools = [tool.whole(prefaces.get(tool.name, "")) for tool in catalog.offered()]
+                listing = json_bytes({"tools": tools})
+            self._listing = basis, listing
+        return self._listing[1]
+
+    def is_outdated(self) -> bool:
+        return self.listed is not None and self.listed != hash(self.listing())
+
+    def announce_change(self) -> bool:
+        """Say that the list is out of date, if it is and that has not been said."""
+        if not self.is_outdated() or self.announced == hash(self.listing()):
+            return False
+        self.announced = hash(self.listing())
+        self._notify("notifications/tools/list_changed", {})
+        return True
+
+    def _notify(self, method: str, params: Json) -> None:
+        if self._subscription is not None and method != "notifications/progress":
+            params = {**params, "_meta": {META + "subscriptionId": self._subscription}}
+        if not self.gone:
+            self._send(json_bytes({"jsonrpc": "2.0", "method": method, **({"params": params} if params else {})}))
+
+    async def _list(self, request_id: Any, modern: bool) -> None:
+        await self.hub.settled()
+        self._answer_list(request_id, modern)
+
+    def _answer_list(self, request_id: Any, modern: bool) -> None:
+        body = self.listing()
+        self.listed = self.announced = hash(body)
+        self._reply(request_id, body[:-1] + b',"ttlMs":0,"cacheScope":"private"}' if modern else body, modern)
+        self.on_listed()
+
+    # Requests
+
+    def receive(self, data: Union[str, bytes]) -> None:
+        try:
+            message = from_json(data)
+        except ValueError as error:
+            log.note(f"{self.member.user}: got a message that is not JSON: {error}")
+            self.refuse(None, rpc_error(PARSE_ERROR, "Parse error"))
+        else:
+            self.handle(message)
+
+    def handle(self, message: Any) -> None:
+        if not isinstance(message, dict):
+            self.refuse(None, rpc_error(INVALID_REQUEST, "Send one JSON-RPC object in each message, not a batch"))
+            return
+        method, request_id, params = message.get("method"), message.get("id"), as_dict(message.get("params"))
+        if "id" not in message or (method is None and ("result" in message or "error" in message)):
+            if method == "notifications/cancelled":
+                self.cancel(params.get("requestId"))
+            return
+        self.heard = True
+        try:
+            if not isinstance(method, str) or isinstance(request_id, (dict, list)):
+                request_id = None if isinstance(request_id, (dict, list)) else request_id
+                raise RpcError(INVALID_REQUEST, "A request needs a method, and a string or a number as its id")
+            modern = "_meta" in params and method != "initialize" and self.is_modern(as_dict(params["_meta"]))
+            if method == "tools/call":
+                self._call(Request(self, request_id, modern), params)
+            else:
+                self._serve(method, request_id, params, modern)
+        except RpcError as refused:
+            self.refuse(request_id, refused.error)
+        except Exception as error:
+            self.refuse(request_id, rpc_error(-32603, SECRETS.hide(str(as_fault(error)))))
+
+    @staticmethod
+    def is_modern(meta: Json) -> bool:
+        version = meta.get(META + "protocolVersion")
+        if version is None or version in LEGACY_VERSIONS:
+            return False
+        if version != MODERN_VERSION:
+            data = {"supported": [MODERN_VERSION, *LEGACY_VERSIONS], "requested": clip(str(version), 40)}
+            raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
+        if not isinstance(meta.get(META + "clientCapabilities"), dict):
+            raise RpcError(INVALID_PARAMS, f"_meta lacks {META}clientCapabilities")
+        return True
+
+    def _serve(self, method: str, request_id: Any, params: Json, modern: bool) -> None:
+        capabilities = {"tools": {"listChanged": self.can_notify}}
+        if method == "ping" and not modern:
+            self._reply(request_id, b"{}", False)
+        elif method == "initialize":
+            asked = params.get("protocolVersion")
+            version = asked if asked in LEGACY_VERSIONS else LEGACY_VERSIONS[0 if asked else -1]
+            result = {"protocolVersion": version, "capabilities": capabilities, "serverInfo": IMPLEMENTATION}
+            self._reply(request_id, json_bytes(result), False)
+        elif method == "tools/list" and self.hub.is_settled():
+            self._answer_list(request_id, modern)
+        elif method == "tools/list":
+            self._later(request_id, self._list(request_id, modern))
+        elif method == "server/discover":
+            if not modern:
+                raise RpcError(INVALID_PARAMS, f"_meta lacks {META}protocolVersion")
+            found = {"supportedVersions": [MODERN_VERSION, *LEGACY_VERSIONS], "capabilities": capabilities}
+            about = {"ttlMs": 0, "cacheScope": "private", "_meta": {META + "serverInfo": IMPLEMENTATION}}
+            self._reply(request_id, json_bytes({**found, **about}), True)
+        elif method == "subscriptions/listen" and modern and self.can_notify:
+            wanted = bool(as_dict(params.get("notifications")).get("toolsListChanged"))
+            self._subscription = request_id
+            self._notify("notifications/subscriptions/acknowledged", {"notifications": {"toolsListChanged": wanted}})
+            self._subscription = request_id if wanted else None
+        else:
+            raise RpcError(METHOD_NOT_FOUND, f"Method not found: {clip(method, 80)}")
+
+    def _later(self, request_id: Any, work: Coroutine[Any, Any, None]) -> None:
+        """Answer from a task, and count the answer as owed until then."""
+
+        def on_done(task: "asyncio.Task[None]") -> None:
+            self._busy -= 1
+            error = None if task.cancelled() else task.exception()
+            if error:
+                self.refuse(request_id, rpc_error(-32603, SECRETS.hide(str(as_fault(error)))))
+
+        if self._busy >= 4 * KB:
+            work.close()
+            raise RpcError(INVALID_REQUEST, "Too many requests at once")
+        self._busy += 1
+        spawn(work).add_done_callback(on_done)
+
+    def _frame(self, request_id: Any, key: bytes, body: bytes) -> bytes:
+        echoed = b"%d" % request_id if type(request_id) is int else json.dumps(request_id).encode()
+        return b'{"jsonrpc":"2.0","id":%b,"%b":%b}' % (echoed, key, body)
+
+    def _result(self, request_id: Any, result: bytes, modern: bool) -> bytes:
+        return self._frame(request_id, b"result", result[:-1] + b',"resultType":"complete"}' if modern else result)
+
+    def _reply(self, request_id: Any, result: bytes, modern: bool) -> None:
+        if not self.gone:
+            self._send(self._result(request_id, result, modern))
+
+    def refuse(self, request_id: Any, error: Json) -> None:
+        if not self.gone:
+            self._send(self._frame(request_id, b"error", json_bytes(error)))
+
+    # Calls
+
+    def _call(self, request: Request, params: Json, may_wait: bool = True) -> None:
+        name, arguments = params.get("name"), params.get("arguments")
+        if not isinstance(arguments, dict):
+            arguments = json_or(arguments, arguments) if arguments and isinstance(arguments, str) else arguments or {}
+        if not (isinstance(name, str) and isinstance(arguments, dict)):
+            raise RpcError(INVALID_PARAMS, "tools/call needs a name, and an object as its arguments")
+        tool = self.catalog().tools.get(name)
+        if tool is None and may_wait and not self.hub.is_settled():  # They may know it from before we restarted.
+            self._later(request.id, self._call_when_settled(request, params))
+            return
+        if tool is None:
+            self._refuse_tool(request, name)
+            return
+        request.name, request.arguments = name, arguments
+        if self.door != VOICE:
+            token = as_dict(params.get("_meta")).get("progressToken")
+            if token is not None:
+                request.on_progress = functools.partial(self._report_progress, token)
+        self._start(request, tool)
+
+    async def _call_when_settled(self, request: Request, params: Json) -> None:
+        await self.hub.settled()
+        try:
+            if not self.gone:
+                self._call(request, params, may_wait=False)
+        except RpcError as refused:
+            self.refuse(request.id, refused.error)
+
+    def _refuse_tool(self, request: Request, name: str) -> None:
+        """A model that named a tool to call_tool can correct itself, so it gets a result rather than an error."""
+        name, recipe = one_line(name, 80), RECIPES.get(name)
+        text = Text(f"Unknown tool: {name}.", f"没有工具 {name}。")
+        down = [up for up in self.hub.upstreams.values() if up.error and name.startswith(upstream_prefix(up.spec))]
+        if recipe and recipe.group in GROUPS and not self.member.allows(recipe.group):
+            text += Text(
+                f" The owner can switch it on with: enable {recipe.group}", f"主人可以用 enable {recipe.group} 开启。"
+            )
+        elif down:
+            text += Text(f" {down[0].spec.name} is not available. ", f"{down[0].spec.name} 不可用。") + cast(
+                Text, down[0].error
+            )
+        elif len(self.catalog().tools) < 300:
+            text += nearest(name, self.catalog().tools)
+        if request.name == "call_tool":
+            request.finish(error_result(Fault(text.en, text.zh)))
+            return
+        self._count(request, name, "unknown")
+        raise RpcError(INVALID_PARAMS, str(text))
+
+    def _start(self, request: Request, tool: Tool) -> None:
+        try:
+            if tool.name == "call_tool":
+                meant = call_tool(self, **cast(Builtin, tool).bind(request.arguments))
+                self._call(request, meant)
+                return
+            if len(self._running) >= self.hub.config.bridge.max_calls and tool.group != OWN:
+                raise Fault(
+                    "Too many calls are running, so this one did not. Try again.",
+                    "同时进行的调用太多，本次未执行，请稍后再试。",
+                )
+            self._running.add(request)
+            self._owed.add(request)
+            tool.start(request)
+        except Exception as error:
+            request.finish(error_result(error))
+
+    def _report_progress(self, token: Any, params: Json) -> None:
+        self._notify("notifications/progress", {**SECRETS.hide_within(params), "progressToken": token})
+
+    def runs(self, request_id: Any) -> List[Request]:
+        return [request for request in self._running if request.id == request_id and not request.held]
+
+    def cancel(self, request_id: Any) -> None:
+        for request in self.runs(request_id):
+            self._running.discard(request)
+            self._owed.items.pop(request, None)
+            self._count(request, request.name, "cancelled")
+            request.over = True
+            if request.cancel:
+                request.cancel()
+
+    def _hold(self, request: Request) -> None:
+        """The deadline has come: the call goes on, and the caller gets an id to ask about."""
+        request.held = self.hub.shelf.add(self.member.section)
+        self._answer(request, text_result(request.held.running()), "")
+
+    def _count(self, request: Request, name: str, outcome: str) -> None:
+        seconds, tally = time.monotonic() - request.began, self.tally
+        tally.calls += 1
+        tally.errors += outcome != "ok"
+        tally.seconds += seconds
+        log.call(self.member.user or "-", name, outcome, seconds)
+
+    def conclude(self, request: Request, result: Json) -> None:
+        self._running.discard(request)
+        self._owed.items.pop(request, None)
+        self._count(request, request.name, "error" if result.get("isError") else "ok")
+        try:
+            if request.held:
+                self.hub.shelf.fill(request.held, SECRETS.hide(flatten(result)), bool(result.get("isError")))
+            elif self.door != OWNER and not self.gone and self.hub.post.may_have_news(self.member.user):
+                self._later(request.id, self._answer_with_notice(request, result))
+            elif not self.gone:
+                self._answer(request, result, "")
+        except (RecursionError, RpcError):
+            failure = error_result(Fault("The result cannot be passed on.", "结果无法转发。"))
+            if request.held:
+                self.hub.shelf.fill(request.held, flatten(failure), True)
+            else:
+                self._answer(request, failure, "")
+
+    async def _answer_with_notice(self, request: Request, result: Json) -> None:
+        notice = ""
+        with contextlib.suppress(Fault, OSError):  # A busy or broken post office must not hold up other tools.
+            notice = await self.hub.post.run(self.hub.post.notice, self.member.user, patience=0.2)
+        self._answer(request, result, notice)
+
+    def _answer(self, request: Request, result: Json, notice: str) -> None:
+        if self.door != VOICE:
+            content = [*as_list(result.get("content")), *text_result(notice)["content"] * bool(notice)]
+            whole = {key: value for key, value in result.items() if key != "resultType"}
+            self._reply(request.id, json_bytes(SECRETS.hide_within({**whole, "content": content})), request.modern)
+            return
+        text, failed = SECRETS.hide(flatten(result)), bool(result.get("isError"))
+        limit = min(self.member.max_result_bytes, self.budget())
+        reply = self._result(request.id, spoken_result(text[:limit], failed, notice), request.modern)
+        if len(reply) > limit:
+            held = self.hub.shelf.add(self.member.section)
+            self.hub.shelf.fill(held, text, failed)
+            reply = self._result(request.id, spoken_result(held.page(self.room()), failed, notice), request.modern)
+        if not self.gone:
+            self._send(reply)
+
+
+def spoken_result(text: str, failed: bool, notice: str) -> bytes:
+    """A result as both Xiaozhi servers understand it: one text item, and for an error the same text in `error`."""
+    if text.lstrip()[:1] == "{" and ("action" in text or "\\u" in text) and "action" in as_dict(json_or(text)):
+        text = tr("Result: ", "结果：") + text  # The self-hosted server would take it for a command.
+    item = json_bytes(f"{text}\n{notice}" if notice else text)
+    if failed:
+        return b'{"content":[{"type":"text","text":%b}],"isError":true,"error":%b}' % (item, json_bytes(text))
+    return b'{"content":[{"type":"text","text":%b}],"isError":false}' % item
+
+
+class Tally:
+    __slots__ = ("calls", "errors", "seconds")
+
+    def __init__(self) -> None:
+        self.calls = self.errors = 0
+        self.seconds = 0.0
+
+
+class Hub(World):
+    """What the sessions of one process share, kept in step with the config files. Use it with `async with`."""
+
+    TICK_SECONDS = 1  # How often the files are looked at. An idle bridge does nothing else but ping.
+
+    def __init__(self, config: Config, wanted: Callable[[Server], bool] = lambda _: True) -> None:
+        self.config = config
+        self.network = Network(config)
+        self.post = PostOffice(config)
+        self.post.on_change = self.on_change
+        self.notes = Journal(os.path.join(config.data, "notes.jsonl"))
+        self.engines = {}
+        self.upstreams = {}
+        self.shelf = Shelf()
+        self.tallies: Dict[str, Tally] = collections.defaultdict(Tally)
+        self.revision = 0  # Rises whenever any tool may have changed.
+        self._catalogs: Dict[object, Catalog] = {}
+        self.trouble: Optional[Text] = None  # Why the files on disk are not the config in force.
+        self.watchers: List[Callable[[], object]] = []
+        self._wanted = wanted
+        self._tools: Dict[bool, List[Tool]] = {}
+        self._files = [os.path.join(config.home, name) for name in ("bridge.ini", ".env")]
+        self._stamps: object = None
+        self._reloading = asyncio.Lock()
+        self._loaded = Flag()  # The post office has been read once, so that we know who there is.
+        self.began = time.monotonic()
+        self._tasks: List[asyncio.Task[None]] = []
+        self._leaving: Set[asyncio.Task[None]] = set()
+        self._post_trouble = ""
+
+    async def __aenter__(self: T) -> T:
+        hub = cast(Hub, self)
+        hub._stamps = list(map(file_stamp, hub._files))
+        hub.apply(hub.config)
+        hub._tasks += [spawn(hub._watch_files()), spawn(hub._load_post())]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel_all(self._tasks)
+        await asyncio.gather(*self._leaving, *(upstream.stop() for upstream in self.upstreams.values()))
+        await cancel_all(asyncio.all_tasks() - {cast("asyncio.Task[Any]", asyncio.current_task())})
+        if Child.started:
+            kill_marked(Child.mark)
+
+    def on_change(self) -> None:
+        for watcher in list(self.watchers):
+            watcher()
+
+    def _on_tools_change(self) -> None:
+        self.revision += 1
+        self._catalogs, self._tools = {}, {}
+        self.on_change()
+
+    def retire(self, stopping: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = spawn(stopping)
+        self._leaving.add(task)
+        task.add_done_callback(self._leaving.discard)
+        return task
+
+    def apply(self, config: Config) -> None:
+        """Put a config in force, touching only what differs."""
+        self.config, Text.language, log.max_bytes = config, config.language, config.bridge.log_bytes
+        self.network.configure(config)
+        for problem in config.problems:
+            log.note(problem.text().en)
+        earlier, self.upstreams = self.upstreams, {}
+        for spec in config.servers:
+            if spec.enabled and self._wanted(spec):
+                old = earlier.pop(spec.name, None)
+                if old and dataclasses.replace(old.spec, describe=spec.describe, prefix=spec.prefix) == spec:
+                    old.spec, self.upstreams[spec.name] = spec, old
+                    continue
+                upstream = self.upstreams[spec.name] = Upstream(spec, self, self._on_tools_change)
+                upstream.definitions = old.definitions if old else []
+                upstream.start(self.retire(old.stop()) if old else None)
+        for old in earlier.values():
+            self.retire(old.stop())
+        self._on_tools_change()
+
+    async def reload(self) -> None:
+        async with self._reloading:
+            self._stamps = list(map(file_stamp, self._files))
+            try:
+                config = await in_thread(Config, self.config.home, self.config)
+            except Exception as error:
+                self.trouble = as_fault(error).text
+                log.note(f"the last good config stays in force: {self.trouble.en}")
+                return
+            log.note("config reloaded")
+            self.trouble = None
+            await self._tend_post(self.post.configure(config))
+            self.apply(config)
+
+    async def _watch_files(self) -> None:
+        while True:
+            await asyncio.sleep(self.TICK_SECONDS)
+            stamps = list(map(file_stamp, self._files))
+            if stamps != self._stamps:
+                await asyncio.sleep(0.15)  # An editor may be halfway through saving.
+                if stamps == list(map(file_stamp, self._files)):
+                    await self.reload()
+            self.shelf.expire(self.config.bridge.result_seconds)
+            if self._tasks[1].done() and self.post.is_stale():
+                self._tasks[1] = spawn(self._tend_post(self.post.refresh()))
+
+    async def _load_post(self) -> None:
+        await self._tend_post(self.post.configure(self.config))
+        self._loaded.set()
+
+    async def _tend_post(self, work: Awaitable[None]) -> None:
+        trouble = ""
+        try:
+            await work
+        except Exception as error:
+            trouble = as_fault(error).text.en
+        if trouble and trouble != self._post_trouble:
+            log.note(f"the post office is not working: {trouble}")
+        self._post_trouble = trouble
+
+    def _awaited(self) -> List[Tuple[Flag, float]]:
+        """What is still starting and not yet overdue, and until when it is waited for."""
+        starts = [(upstream.tried, upstream.created) for upstream in self.upstreams.values()]
+        due = [(flag, began + self.config.bridge.list_wait) for flag, began in [*starts, (self._loaded, self.began)]]
+        return [(flag, until) for flag, until in due if not flag.is_set and until > time.monotonic()]
+
+    def is_settled(self) -> bool:
+        return not self._awaited()
+
+    async def settled(self) -> None:
+        for flag, until in self._awaited():
+            await flag.wait(until - time.monotonic())
+
+    def tools(self, door: str) -> List[Tool]:
+        """Every tool that there is, switched on or not."""
+        if (door == VOICE) not in self._tools:
+            names = [name for name, recipe in RECIPES.items() if door != VOICE or "agents" not in recipe.traits]
+            tools: Dict[str, Tool] = {name: Builtin(name, door) for name in names}
+            for spec in self.config.declared:
+                plain = spec.name == ascii_name(spec.name) and spec.name not in RECIPES
+                name = spec.name if plain else hashed_name(spec.name, spec.section)
+                if spec.enabled:
+                    tools[name] = DeclaredTool(name, spec)
+            for upstream in self.upstreams.values():
+                for tool in name_tools(upstream, self.config.servers, tools):
+                    tools[tool.name] = tool
+            self._tools[door == VOICE] = list(tools.values())
+        return self._tools[door == VOICE]
+
+    def catalog(self, member: Member, door: str) -> Catalog:
+        key = door, type(member), member.tools, member.enable, member.disable
+        if key not in self._catalogs:
+            self._catalogs[key] = Catalog(tool for tool in self.tools(door) if is_offered(tool, member, door))
+        return self._catalogs[key]
+
+    def member(self, user: str, tools: Words = ()) -> Member:
+        """The endpoint or agent that has this user; else the owner, or an agent that has no section."""
+        for member in self.config.members:
+            if fold(user) == fold(member.user):
+                return dataclasses.replace(member, tools=member.tools + tools) if tools else member
+        if fold(user) == ADMIN:
+            return Member(section=ADMIN, name=ADMIN, user=ADMIN, **self.config.access())
+        return Agent(section="agent " + user, name=user, user=user, tools=tools, **self.config.access())
+
+
+async def serve_stdio(hub: Hub, user: str, tools: Words) -> None:
+    """The door for coding agents: MCP on stdin and stdout, until stdin ends."""
+    loop, ended, lines = asyncio.get_running_loop(), Flag(), Lines(MAX_MESSAGE)
+    if user:
+        user = (await hub.post.run(hub.post.register, user, "", True)).name
+
+    def write(message: bytes) -> None:
+        try:
+            sys.stdout.buffer.write(message + b"\n")
+            sys.stdout.buffer.flush()
+        except OSError:
+            session.close()
+            ended.set()
+
+    def read() -> None:  # In a thread, since Windows cannot poll a pipe.
+        with contextlib.suppress(OSError):
+            for data in iter(lambda: os.read(0, CHUNK), b""):
+                tell_loop(loop, receive, data)
+        tell_loop(loop, receive, b"\n")
+        tell_loop(loop, ended.set)
+
+    def receive(data: bytes) -> None:
+        for line in lines.feed(data):
+            if len(line) > MAX_MESSAGE:
+                session.refuse(None, rpc_error(INVALID_REQUEST, str(too_long())))
+            elif line.strip():
+                session.receive(line.lstrip(codecs.BOM_UTF8))
+
+    def follow_changes() -> None:
+        member = hub.member(session.member.user, tools)
+        if isinstance(member, Agent) and member != session.member:
+            session.change_member(member)
+        session.announce_change()
+
+    session = Session(hub, hub.member(user, tools), AGENT, write)
+    hub.watchers.append(follow_changes)
+    on_stop_signals(ended.set)
+    THREADS.start(read)
+    await ended.wait()
+    session.patient = False
+    give_up = time.monotonic() + 10
+    while not session.is_idle() and time.monotonic() < give_up:  # A pipe closes before it has its answers.
+        await asyncio.sleep(0.01)
+
+
+# ======================================================================================================================
+# Bridge
+# ======================================================================================================================
+
+
+def explain_refusal(fault: Fault, url: str) -> Fault:
+    """Add to a refused token what its own dates say. Expiry is never taken as final: the clock may be wrong."""
+    if fault.kind != "token":
+        return fault
+    issued, expires = token_times(url)
+    kind, text = "token", Text(" Copy a new endpoint URL from the Xiaozhi console.", "请到小智后台重新复制接入点地址。")
+    if expires and expires < time.time():
+        day = local_time(expires, "%Y-%m-%d")
+        kind, text = "expired", Text(f" It expired on {day}.", f"它已于 {day} 过期。") + text
+    elif issued and issued > time.time() + 86400:
+        text += Text(" This machine's clock also looks wrong.", "另外，本机时钟似乎不对。")
+    return Fault((fault.text + text).en, (fault.text + text).zh, kind)
+
+
+def explain_close(closed: Closed) -> Fault:
+    said = one_line(f"{closed.code} {closed.reason}".strip(), 150)
+    if closed.code == POLICY_VIOLATION:
+        return Fault(f"The token was refused ({said}).", f"令牌被拒绝（{said}）。", "token")
+    if "新连接替换" in closed.reason:
+        return Fault(
+            "Another program connected with this token. Stop it.",
+            "另一个程序用同一个令牌连上了，请停掉它。",
+            "replaced",
+        )
+    return Fault(f"The connection ended ({said}).", f"连接已断开（{said}）。", "closed")
+
+
+class Link:
+    """Keeps one endpoint connected for ever."""
+
+    # When the self-hosted relay still holds an old socket for our token, its clean-up of that one unregisters the new
+    # one, which stays open but deaf. It is silent even when all is well, so after an end that it may not have seen we
+    # redial once it has been silent for a moment, and after any start once more when its keep-alive has had its time.
+    DEAF_CHECKS = (1, 45)
+    RELIST_SECONDS = 0.5  # For a peer that does heed `list_changed` to ask again, and for further changes to gather.
+
+    def __init__(self, hub: Hub, endpoint: Endpoint, unclean: bool, after: "Optional[asyncio.Future[None]]") -> None:
+        self.hub = hub
+        self.endpoint = endpoint
+        self.fault: Optional[Fault] = None
+        self.ceiling = MAX_MESSAGE
+        self.dials = 0
+        self.since = time.time()
+        self.session: Optional[Session] = None
+        self.socket: Optional[WebSocket] = None
+        self.tried = Flag()
+        self._retry_at = 0.0
+        self._wake = Flag()
+        self._deaf_checks = self._checks_after(unclean)
+        self._task = spawn(self._keep_connected(after))
+
+    def _checks_after(self, unclean: bool) -> List[int]:
+        return list(self.DEAF_CHECKS[not unclean :]) if "/mcp_endpoint/" in self.endpoint.url else []
+
+    def state(self) -> Tuple[str, Text]:
+        if self.session and self.session.listed is not None:
+            return "ready", Text("Connected, and the tools are listed.", "已连接，工具列表已送达。")
+        if self.session:
+            return "connected", Text("Connected, but not yet asked for the tools.", "已连接，对方还没有获取工具列表。")
+        if self.fault:
+            return "refused" if self.fault.kind in ("token", "expired") else "retrying", self.fault.text
+        return "connecting", Text("Connecting.", "正在连接。")
+
+    def retry_in(self) -> float:
+        return 0 if self.session else max(0, round(self._retry_at - time.monotonic(), 1))
+
+    def update(self, endpoint: Endpoint) -> None:
+        if endpoint.max_message_bytes != self.endpoint.max_message_bytes:
+            self.ceiling = MAX_MESSAGE
+        self.endpoint = endpoint
+        if self.session:
+            self.session.ceiling = self.ceiling
+            self.session.change_member(endpoint)
+
+    def look_again(self) -> None:
+        if self.session and self.session.is_outdated():
+            self._wake.set()
+
+    def reconnect(self) -> None:
+        self.tried.clear()
+        self._wake.set()
+        if self.socket:
+            self.socket.close()
+
+    async def stop(self) -> None:
+        if self.socket:
+            self.socket.close()
+            self._retry_at = math.inf
+            await asyncio.wait([self._task], timeout=WebSocket.CLOSE_SECONDS + 1)
+        await cancel_all([self._task])
+
+    async def _keep_connected(self, after: "Optional[asyncio.Future[None]]") -> None:
+        if after:  # Never two sockets on one token.
+            await asyncio.wait([after])
+        backoff = Backoff()
+        while True:
+            try:
+                delay = await self._connect_once(backoff)
+            except Exception as error:
+                delay = self._fail(as_fault(error), backoff, None)
+            if self._retry_at == math.inf:
+                return
+            self._retry_at = time.monotonic() + delay
+            self._wake.clear()
+            if delay:
+                await self._wake.wait(delay)
+
+    def _fail(self, fault: Fault, backoff: Backoff, worked_for: Optional[float]) -> float:
+        fault, settings = explain_refusal(fault, self.endpoint.url), self.hub.config.bridge
+        if (
+            not self.fault or self.fault.kind != fault.kind
+        ):  # A failure that goes on is logged once, to spare the flash.
+            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying.")
+            self.since = time.time()
+        self.fault = fault
+        self.tried.set()
+        if fault.kind in ("token", "expired"):
+            return jittered(settings.retry_refused)
+        return backoff.delay(settings, None if fault.kind == "replaced" else worked_for)
+
+    async def _connect_once(self, backoff: Backoff) -> float:
+        """Connect and serve until it ends. Gives the time to wait before the next dial."""
+        self.dials += 1
+        hub, settings = self.hub, self.hub.config.bridge
+        socket = self.socket = await WebSocket.connect(self.endpoint.url, hub.network, settings.connect_timeout)
+        session = self.session = Session(hub, self.endpoint, VOICE, socket.send)
+        session.ceiling, session.on_listed = self.ceiling, self._on_listed
+        began, calls = time.monotonic(), session.tally.calls
+        self._wake.clear()
+        if not self.fault:
+            self._on_working()
+        tending = spawn(self._tend(socket, session))
+        try:
+            closed = await socket.serve(session.receive)
+        finally:
+            self.session = self.socket = None
+            session.close()
+            tending.cancel()
+        lasted = time.monotonic() - began
+        if closed.code == MESSAGE_TOO_BIG and closed.clean:
+            self.ceiling = max(MIN_MESSAGE_BYTES, min(self.ceiling, socket.largest_sent) * 3 // 4)
+            log.note(
+                f"endpoint {self.endpoint.name}: a message was too big (1009); now keeping to {self.ceiling} bytes"
+            )
+            if self.ceiling < session.ceiling:
+                return 0
+        if not closed.clean or "新连接替换" in closed.reason:
+            self._deaf_checks = self._checks_after(unclean=True)
+        if socket.closed_by_us and closed.code != POLICY_VIOLATION:
+            return 0.05  # Lets the server finish with the old socket.
+        worked = session.listed is not None or session.tally.calls > calls or lasted >= settings.stable_after
+        return self._fail(explain_close(closed), backoff, lasted if worked else None)
+
+    def _on_working(self) -> None:
+        log.note(f"endpoint {self.endpoint.name}: connected to {url_for_display(self.endpoint.url)}")
+        self.fault, self.since = None, time.time()
+
+    def _on_listed(self) -> None:
+        if self.fault:
+            self._on_working()
+        self.tried.set()
+
+    async def _tend(self, socket: WebSocket, session: Session) -> None:
+        """Ping, and reconnect when the peer's tool list is out of date or it may be deaf."""
+        began = time.monotonic()
+        ping_at = began + self.hub.config.bridge.ping_interval
+        if await self._wake.wait(min(0.5, ping_at - began)) or not socket.closing:  # The relay refuses after its 101.
+            self._on_listed()
+        while not socket.closing:
+            if session.heard:
+                self._deaf_checks = []
+            deaf_at = began + self._deaf_checks[0] if self._deaf_checks else math.inf
+            if time.monotonic() >= deaf_at:
+                del self._deaf_checks[0]
+                socket.close()
+            elif time.monotonic() >= ping_at:
+                await socket.ping(self.hub.config.bridge.ping_timeout)
+                ping_at = time.monotonic() + self.hub.config.bridge.ping_interval
+            elif self._wake.is_set:
+                await self._refresh_list(socket, session)
+            else:
+                await self._wake.wait(min(ping_at, deaf_at) - time.monotonic())
+
+    async def _refresh_list(self, socket: WebSocket, session: Session) -> None:
+        """One step towards a current list. The cloud ignores `list_changed`, so in the end only a new socket helps."""
+        if not session.is_outdated():
+            self._wake.clear()
+        elif session.announce_change():
+            await asyncio.sleep(self.RELIST_SECONDS)
+        elif session.is_idle() and self.hub.is_settled():
+            log.note(f"endpoint {self.endpoint.name}: its tools have changed, so reconnecting")
+            socket.close()
+        else:
+            await asyncio.sleep(0.05)
+
+
+class Bridge(Hub):
+    """The hub of `run`: it also holds the links, fires hooks and workers, and answers the command line."""
+
+    def __init__(self, config: Config, unclean: bool) -> None:
+        super().__init__(config)
+        self.links: Dict[Tuple[str, str], Link] = {}
+        self.stopping = Flag()
+        self.panel_url = ""
+        self.panel_trouble: Optional[Text] = None
+        self._unclean = unclean
+        self._courier = Courier(self)
+        self._parting: Dict[Tuple[str, str], asyncio.Task[None]] = {}
+        self._seen: object = None
+
+    async def __aenter__(self) -> "Bridge":
+        await super().__aenter__()
+        self._tasks.append(spawn(self._courier.run()))
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel_all(self._tasks)
+        await asyncio.gather(*(link.stop() for link in self.links.values()))
+        await super().__aexit__()
+
+    def apply(self, config: Config) -> None:
+        super().apply(config)
+        wanted = {url_identity(endpoint.url): endpoint for endpoint in config.endpoints if endpoint.enabled}
+        self._parting = {key: task for key, task in self._parting.items() if not task.done()}
+        for key, link in list(self.links.items()):
+            if key not in wanted or wanted[key].url != link.endpoint.url:
+                log.note(f"endpoint {link.endpoint.name}: closing")
+                self._parting[key] = self.retire(self.links.pop(key).stop())
+        for key, endpoint in wanted.items():
+            if key in self.links:
+                self.links[key].update(endpoint)
+            else:
+                self.links[key] = Link(self, endpoint, self._unclean, self._parting.get(key))
+        self._seen = None
+        self.on_change()
+
+    def on_change(self) -> None:
+        super().on_change()
+        self._courier.look()
+        if self._seen != (self.revision, self.post.people):
+            self._seen = self.revision, self.post.people
+            for link in self.links.values():
+                link.look_again()
+
+
+def encode_reply(value: Any, language: str) -> bytes:
+    """An action's answer as JSON, in one language and without secrets."""
+    plain = json.dumps(value, ensure_ascii=False, default=lambda text: text.pick(language))
+    if SECRETS.hide(plain) != plain:
+        plain = to_json(SECRETS.hide_within(from_json(plain)))
+    return plain.encode("utf-8", "replace")
+
+
+class Actions:
+    """What the owner can do. The panel's API and the command line are both thin ways in to these methods."""
+
+    def __init__(self, hub: Hub) -> None:
+        self._hub = hub
+        self._bridge = hub if isinstance(hub, Bridge) else None
+
+    async def perform(self, name: str, arguments: Json) -> Any:
+        action = getattr(Actions, "do_" + name)
+        return await action(self, **Signature.of(action, {}).bind(arguments))
+
+    async def _edit(self, change: Callable[[Editor], T]) -> T:
+        def edit() -> T:
+            with Editor.open(self._hub.config.home) as editor:
+                return change(editor)
+
+        result = await in_thread(edit)
+        await self._hub.reload()
+        return result
+
+    def _links(self) -> Dict[str, Link]:
+        return {link.endpoint.section: link for link in self._bridge.links.values()} if self._bridge else {}
+
+    def _link(self, name: str) -> Link:
+        for link in self._links().values():
+            if fold(name) == fold(link.endpoint.name):
+                return link
+        raise Fault(f"No endpoint named {name} is running.", f"没有名为 {name} 的接入点在运行。", "missing")
+
+    async def _member(self, user: str) -> Member:
+        await self._hub.settled()
+        await self._hub.post.refresh()
+        named = [member.user for member in self._hub.config.members if fold(member.name) == fold(user)]
+        known = fold(user) in self._hub.post.people or not named
+        return self._hub.member(self._hub.post.person(user or ADMIN).name if known else named[0])
+
+    # Looking
+
+    async def do_status(self) -> Json:
+        hub, bridge, links = self._hub, self._bridge, await self.do_endpoints()
+        troubles = [hub.trouble, *(problem.text() for problem in hub.config.problems), bridge and bridge.panel_trouble]
+        return {
+            "running": bridge is not None,
+            "version": __version__,
+            "pid": os.getpid(),
+            "uptime": round(time.monotonic() - hub.began),
+            "revision": hub.revision,
+            "panel": (bridge and bridge.panel_url) or None,
+            "endpoints": len(links),
+            "connected": sum(link["connected"] for link in links),
+            "links": links,
+            "upstreams": await self.do_upstreams(),
+            "users": [person.name for person in hub.post.people.values()],
+            "problems": [trouble for trouble in troubles if trouble],
+        }
+
+    async def do_endpoints(self) -> List[Json]:
+        links, found = self._links(), []
+        for endpoint in self._hub.config.endpoints:
+            link, tally = links.get(endpoint.section), self._hub.tallies[endpoint.section]
+            state, reason = link.state() if link else ("off", Text("Not running.", "未运行。"))
+            about: Json = {"name": endpoint.name, "user": endpoint.user, "url": url_for_display(endpoint.url)}
+            about.update(state=state, reason=reason, connected=bool(link and link.session))
+            about.update(expires=token_times(endpoint.url)[1], calls=tally.calls, errors=tally.errors)
+            if link:
+                cause = link.fault.kind if link.fault and not link.session else None
+                about.update(cause=cause, since=link.since, dials=link.dials, retry_in=link.retry_in())
+            found.append(about)
+        return found
+
+    async def do_upstreams(self) -> List[Json]:
+        found: List[Json] = []
+        for spec in self._hub.config.servers:
+            where = url_for_display(spec.url) if spec.url else os.path.basename(spec.command[0])
+            found.append({"name": spec.name, "where": where, "state": "off", "error": None, "tools": 0, "stderr": []})
+            upstream = self._hub.upstreams.get(spec.name)
+            if upstream:
+                client, tools = upstream.client, len(upstream.definitions)
+                found[-1].update(state=upstream.state, error=upstream.error, tools=tools, stderr=list(upstream.output))
+                found[-1].update(
+                    restarts=upstream.restarts, pid=client and client.pid, protocol=client and client.version
+                )
+        return found
+
+    async def do_tools(self, as_: str = "", brief: bool = False) -> Json:
+        """What a caller has. `brief` is for the panel: no schemas, but also the tools that are switched off."""
+        member = await self._member(as_)
+        session = Session(self._hub, member, AGENT if isinstance(member, Agent) else VOICE, len)
+        link = self._links().get(member.section)
+        session.ceiling = link.ceiling if link else MAX_MESSAGE
+        listing, offered = session.listing(), session.catalog().tools
+        listed = {tool["name"] for tool in from_json(listing)["tools"]}
+        tools = []
+        for tool in self._hub.tools(session.door) if brief else offered.values():
+            if tool.group != OWN or (tool.name in listed and not brief):
+                about = {"name": tool.name, "description": shorten(tool.description, 200)} if brief else tool.plain()
+                place = {
+                    "on": tool.name in offered,
+                    "listed": tool.name in listed,
+                    "builtin": isinstance(tool, Builtin),
+                }
+                tools.append({**about, "group": tool.group.strip("[]"), **place})
+        return {
+            "user": member.user,
+            "bytes": len(listing),
+            "budget": session.budget() if session.door == VOICE else None,
+            "groups": {group: member.allows(group) for group in GROUPS},
+            "tools": tools,
+        }
+
+    async def do_tool(self, name: str) -> Json:
+        for tool in self._hub.tools(VOICE) + self._hub.tools(OWNER):
+            if tool.name == name:
+                return tool.plain()
+        raise Fault(f"Unknown tool: {name}.", f"没有工具 {name}。", "missing")
+
+    async def do_mail(self, user: str = ADMIN, outbox: bool = False) -> Json:
+        post = self._hub.post
+        messages, total = await post.run(post.listing, user, outbox, 100)
+        return {"messages": messages, "total": total, "reminders": await post.run(post.reminders, user)}
+
+    async def do_tasks(self) -> List[Json]:
+        return await self._hub.post.run(self._hub.post.tasks, ADMIN)
+
+    async def do_log(self, after: int = 0) -> Json:
+        count, lines = log.recent
+        return {"count": count, "lines": lines[max(0, len(lines) - (count - after)) if after <= count else 0 :]}
+
+    async def do_calls(self) -> List[Json]:
+        keys = ("time", "user", "tool", "outcome", "seconds")
+        return [dict(zip(keys, call)) for call in list(log.calls)[-100:]]
+
+    async def do_metrics(self) -> str:
+        status = await self.do_status()
+        tallies = [(f'caller="{section}"', tally) for section, tally in self._hub.tallies.items()]
+        links = [(f'endpoint="{link["name"]}"', link) for link in status["links"]]
+        upstreams = [(f'upstream="{upstream["name"]}"', upstream) for upstream in status["upstreams"]]
+        series: Dict[str, List[Tuple[str, float]]] = {
+            "uptime_seconds": [("", status["uptime"])],
+            "endpoint_connected": [(label, int(link["connected"])) for label, link in links],
+            "endpoint_dials_total": [(label, link.get("dials", 0)) for label, link in links],
+            "upstream_up": [(label, int(up["state"] in ("ready", "sleeping"))) for label, up in upstreams],
+            "upstream_tools": [(label, up["tools"]) for label, up in upstreams],
+            "upstream_restarts_total": [(label, up.get("restarts", 0)) for label, up in upstreams],
+            "calls_total": [(label, tally.calls) for label, tally in tallies],
+            "call_errors_total": [(label, tally.errors) for label, tally in tallies],
+            "call_seconds_total": [(label, tally.seconds) for label, tally in tallies],
+        }
+        lines = []
+        for name, samples in series.items():
+            lines.append(f"# TYPE xiaozhi_{name} {'counter' if name.endswith('_total') else 'gauge'}")
+            for label, value in samples:  # A name can hold no quote or line break, but it can hold a backslash.
+                labels = "{" + label.replace("\\", "\\\\") + "}" if label else ""
+                lines.append(f"xiaozhi_{name}{labels} {value}")
+        return "\n".join(lines) + "\n"
+
+    # Doing
+
+    async def do_call(self, tool: str, arguments: Optional[Json] = None, as_: str = "") -> Json:
+        answered: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+        session = Session(self._hub, await self._member(as_), OWNER, functools.partial(settle, answered))
+        session.handle({"id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}})
+        try:
+            reply = from_json(await answered)
+        finally:
+            session.cancel(1)
+            session.close()
+        if "error" in reply:
+            raise refusal(reply["error"])
+        return {"isError": False, **reply["result"], "text": flatten(reply["result"])}
+
+    async def do_send(self, to: str, content: str) -> Json:
+        key, reached, full = await self._hub.post.run(self._hub.post.send, ADMIN, to, content, {})
+        return {"message_id": key, "to": list_names(reached), "mailbox_full": [person.name for person in full]}
+
+    async def do_add_endpoint(self, url: str, name: str = "", user: str = "", language: str = "") -> Json:
+        return {"name": await self._edit(lambda editor: editor.add_endpoint(name, url, user, language))}
+
+    async def do_change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> None:
+        await self._edit(lambda editor: editor.change_endpoint(name, new_name, user, url))
+
+    async def do_remove_endpoint(self, name: str) -> None:
+        """An agent that has named itself is forgotten the same way, or it would count as a peer for ever."""
+        await self._hub.settled()
+        post, person = self._hub.post, self._hub.post.people.get(fold(name))
+        is_endpoint = any(fold(endpoint.name) == fold(name) for endpoint in self._hub.config.endpoints)
+        if person and not person.section and person.id != ADMIN and not is_endpoint:
+            await post.run(post.unregister, name)
+        else:
+            await self._edit(lambda editor: editor.remove_endpoint(name))
+
+    async def do_test_endpoint(self, name: str) -> Json:
+        """Through the link's own socket, or its own next dial: never a second socket."""
+        link, began = self._link(name), time.monotonic()
+        if not link.socket:
+            link.reconnect()
+            await link.tried.wait(2 * self._hub.config.bridge.connect_timeout + 1)
+            began = time.monotonic()
+        ok = bool(link.socket and await link.socket.ping(min(10, self._hub.config.bridge.ping_timeout)))
+        reason = link.state()[1] if ok or not link.socket else Text("No answer to ping.", "对方没有回应 ping。")
+        return {"ok": ok, "milliseconds": round((time.monotonic() - began) * 1000, 1), "reason": reason}
+
+    async def do_reconnect(self, name: str) -> None:
+        self._link(name).reconnect()
+
+    async def do_restart_upstream(self, name: str) -> None:
+        if name not in self._hub.upstreams:
+            raise Fault(f"No upstream named {name} is running.", f"没有名为 {name} 的上游在运行。", "missing")
+        self._hub.upstreams[name].restart()
+
+    async def do_remove_upstream(self, name: str) -> None:
+        await self._edit(lambda editor: editor.remove_upstream(name))
+
+    async def do_import(self, text: str, language: str = "") -> Json:
+        taken, notes = await self._edit(lambda editor: editor.import_json(text, language))
+        return {"taken": taken, "notes": notes}
+
+    async def do_switch(self, on: bool, group: str = "", tool: str = "", endpoint: str = "") -> Json:
+        if tool:
+            await self._edit(lambda editor: editor.switch_tool(tool, on, endpoint))
+        else:
+            await self._edit(lambda editor: editor.switch_group(group.strip().lower(), on, endpoint))
+        return {"warning": GROUP_WARNINGS.get(group.strip().lower()) if on else None}
+
+    async def do_stop(self) -> None:
+        if self._bridge:
+            asyncio.get_running_loop().call_later(0.05, self._bridge.stopping.set)
+
+
+GROUP_WARNINGS = {
+    "shell": Text(
+        "Anyone who can talk to the speaker, and any web page that it reads, can now run any command as this user.",
+        "现在，任何能对音箱说话的人、以及它读到的任何网页，都能以当前用户身份执行任意命令。",
+    ),
+    "lan": Text(
+        "The web and dev tools can now reach private addresses, such as your router, your NAS and this machine.",
+        "现在，网页和开发工具可以访问内网地址，比如路由器、NAS 和本机。",
+    ),
+}
+
+
+class Control:
+    """How the command line reaches the running bridge, panel or no panel: one JSON line each way, on loopback.
+
+    The port and a one-time key are in data/run.json, which only the owner can read. It is believed only while
+    data/run.lock is held, and one left behind shows that the last run did not end cleanly.
+    """
+
+    def __init__(self, home: str) -> None:
+        self._file = os.path.join(home, "data", "run.json")
+        self._lock = os.path.join(home, "data", "run.lock")
+
+    def claim(self, patience: float = 0) -> Optional[FileLock]:
+        """The right to be this home's only bridge, or None if a bridge has it."""
+        try:
+            return FileLock(self._lock, patience)
+        except Fault:
+            return None
+
+    def is_running(self) -> bool:
+        if not os.path.exists(self._lock):
+            return False
+        try:
+            lock = self.claim(0.01)
+        except OSError as error:
+            if isinstance(error, PermissionError):
+                raise
+            return False  # On a read-only disk no bridge can have taken the lock.
+        if lock:
+            lock.close()
+        return lock is None
+
+    def was_left_behind(self) -> bool:
+        return os.path.exists(self._file)
+
+    async def serve(self, actions: Actions) -> None:
+        key = random_id(size=16)
+
+        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+            with contextlib.closing(writer), contextlib.suppress(
+                Fault, OSError, ValueError, EOFError, asyncio.CancelledError
+            ):
+                if same_secret((await within(5, reader.readexactly(len(key)))).decode(), key):
+                    request = from_json(await reader.readexactly(int(await reader.readline())))
+                    work, hung_up = (
+                        spawn(actions.perform(request["action"], request["arguments"])),
+                        spawn(reader.read(1)),
+                    )
+                    await asyncio.wait([work, hung_up], return_when=asyncio.FIRST_COMPLETED)
+                    await cancel_all([work, hung_up])
+                    error = work.exception()
+                    reply = {"error": as_fault(error).text} if error else {"result": work.result()}
+                    writer.write(encode_reply(reply, request["language"]))
+                    await writer.drain()
+
+        try:
+            with contextlib.closing(await asyncio.start_server(answer, sock=listen_on("127.0.0.1", 0))) as server:
+                record = {"format": FORMAT, "pid": os.getpid(), "port": server.sockets[0].getsockname()[1], "key": key}
+                await in_thread(write_atomically, self._file, [json_bytes(record)])
+                await Flag().wait()
+        except OSError as error:
+            log.note(f"status and stop will not find this bridge: {error}")
+        finally:
+            with contextlib.suppress(OSError):
+                os.unlink(self._file)
+
+    def ask(self, action: str, arguments: Json) -> Any:
+        request = json_bytes({"action": action, "arguments": arguments, "language": Text.language})
+        give_up = time.monotonic() + 5
+        while True:
+            with contextlib.suppress(OSError, ValueError), open(self._file, "rb") as file:
+                record = from_json(file.read())
+                sock = socket.create_connection(("127.0.0.1", record["port"]))
+                break
+            if time.monotonic() > give_up:
+                raise Fault(
+                    "A bridge is running but does not answer. See its log.", "桥接在运行，但没有回应。请查看日志。"
+                )
+            time.sleep(0.05)  # It is just starting.
+        with sock, sock.makefile("rb") as stream:
+            sock.sendall(b"%b%d\n%b" % (record["key"].encode(), len(request), request))
+            reply = as_dict(json_or(stream.read()))
+        if "result" not in reply:
+            error = reply.get("error") or tr("The bridge stopped before it answered.", "桥接在回应之前停止了。")
+            raise Fault(error, error)
+        return reply["result"]
+
+
+def same_secret(given: str, secret: str) -> bool:
+    """Compares digests, so that the time taken says nothing about the secret."""
+    return bool(secret) and digest(given, 64) == digest(secret, 64)
+
+
+def listen_on(host: str, port: int) -> socket.socket:
+    family, both = socket.AF_INET6 if ":" in host else socket.AF_INET, host == "::" and socket.has_dualstack_ipv6()
+    sock = socket.create_server((host, port), family=family, dualstack_ipv6=both)
+    sock.setblocking(False)
+    return sock
+
+
+# ======================================================================================================================
+# Panel
+# ======================================================================================================================
+
+ROUTES = {
+    "GET /api/status": "status",
+    "GET /api/endpoints": "endpoints",
+    "POST /api/endpoints": "add_endpoint",
+    "PATCH /api/endpoints/*": "change_endpoint",
+    "DELETE /api/endpoints/*": "remove_endpoint",
+    "POST /api/endpoints/*/test": "test_endpoint",
+    "POST /api/endpoints/*/reconnect": "reconnect",
+    "GET /api/upstreams": "upstreams",
+    "POST /api/upstreams/*/restart": "restart_upstream",
+    "DELETE /api/upstreams/*": "remove_upstream",
+    "POST /api/import": "import",
+    "GET /api/tools": "tools",
+    "GET /api/tools/*": "tool",
+    "POST /api/switch": "switch",
+    "POST /api/call": "call",
+    "GET /api/mail": "mail",
+    "POST /api/mail": "send",
+    "GET /api/tasks": "tasks",
+    "GET /api/log": "log",
+    "GET /api/calls": "calls",
+    "GET /metrics": "metrics",
+}
+MAX_BODY = 4 * MB
+MAX_CONNECTIONS = 64
+MAX_STRANGERS = 16  # Connections from one address that have not yet shown a token.
+REQUEST_SECONDS = 10  # For a whole request to arrive, and for each write of the answer.
+
+
+class Denied(Fault):
+    def __init__(self, status: int, en: str, zh: str) -> None:
+        super().__init__(en, zh)
+        self.status = status
+
+
+def ensure_panel_token(config: Config) -> Config:
+    """On the first run, make a token and keep it in .env; on a read-only disk, for this run alone."""
+    if config.panel.token or config.panel.address() is None:
+        return config
+    token = random_id(size=16)
+    try:
+        text = read_config_file(config.home, ".env")
+        text += "\n" * (text[-1:] not in ("", "\n")) + f"PANEL_TOKEN={token}\n"
+        write_atomically(config.path(".env"), [text.encode()])
+    except OSError:
+        os.environ["PANEL_TOKEN"] = token
+    return Config(config.home)
+
+
+def panel_url(host: str, port: int) -> str:
+    host = "127.0.0.1" if host in ("0.0.0.0", "::") else host
+    return f"http://[{host}]:{port}/" if ":" in host else f"http://{host}:{port}/"
+
+
+class Panel:
+    """Listens on the loop, and gives each connection a thread. `http.server` is not imported until the first one."""
+
+    def __init__(self, bridge: Bridge) -> None:
+        self.bridge = bridge
+        self.actions = Actions(bridge)
+        self.loop = asyncio.get_running_loop()
+        self.sessions: Set[Session] = set()  # Of the /mcp requests under way.
+        self._connections: Dict[socket.socket, str] = {}  # The peer's address, until it has shown a token.
+        self._address: object = ()
+        self._task: Optional[asyncio.Task[None]] = None
+        bridge.watchers.append(self._follow_config)
+        self._follow_config()
+
+    def _follow_config(self) -> None:
+        address = self.bridge.config.panel.address()
+        if address != self._address:
+            self._address = address
+            self._task = spawn(self._listen(address, self._task))
+
+    async def _listen(self, address: Optional[Tuple[str, int]], earlier: "Optional[asyncio.Task[None]]") -> None:
+        if earlier:
+            await cancel_all([earlier])
+        bridge = self.bridge
+        bridge.panel_url, bridge.panel_trouble = "", None
+        while address:
+            try:
+                with listen_on(*address) as listener:
+                    bridge.panel_url, bridge.panel_trouble = panel_url(address[0], listener.getsockname()[1]), None
+                    log.note(f"panel: listening at {bridge.panel_url}")
+                    while True:
+                        with contextlib.suppress(ConnectionError):
+                            self._admit(*await self.loop.sock_accept(listener))
+            except OSError as error:
+                trouble = port_trouble(address, error)
+                if not bridge.panel_trouble:
+                    log.note(trouble.en)
+                bridge.panel_url, bridge.panel_trouble = "", trouble
+                await asyncio.sleep(10)
+
+    def _admit(self, sock: socket.socket, peer: Tuple[Any, ...]) -> None:
+        strangers = list(self._connections.values()).count(peer[0])
+        if len(self._connections) >= MAX_CONNECTIONS or strangers >= MAX_STRANGERS:
+            with sock, contextlib.suppress(OSError):
+                sock.recv(CHUNK)
+                sock.send(b"HTTP/1.0 503 Too many connections\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
+            return
+        tether = Tether()
+        tether.hold(sock)
+        self._connections[sock] = peer[0]
+
+        def cut_if_slow() -> None:
+            if self._connections.get(sock):
+                tether.cut()
+
+        timer = self.loop.call_later(REQUEST_SECONDS, cut_if_slow)
+
+        def serve() -> None:
+            try:
+                with contextlib.suppress(OSError):
+                    request_handler()(sock, peer, cast(Any, self))
+                    sock.shutdown(socket.SHUT_WR)
+                    sock.settimeout(0.2)  # Closing on a body that we refused to read would reset our answer away.
+                    for _ in zip(range(2 * MAX_BODY // CHUNK), iter(lambda: sock.recv(CHUNK), b"")):
+                        pass
+            finally:
+                tether.hold(None)
+                sock.close()
+                tell_loop(self.loop, timer.cancel)
+                tell_loop(self.loop, self._connections.pop, sock)
+
+        THREADS.start(serve)
+
+    def trust(self, sock: socket.socket) -> None:
+        """A request has arrived whole, with a token, and may now take its time."""
+        self._connections[sock] = ""
+
+
+def port_trouble(address: Tuple[str, int], error: OSError) -> Text:
+    cause = os.strerror(error.errno) if error.errno and error.errno > 0 and not WINDOWS else error.strerror
+    return Text(
+        f"The panel cannot listen on port {address[1]}: {cause}. Stop what uses it, or change [panel] listen.",
+        f"面板无法监听端口 {address[1]}：{cause}。请停掉占用它的程序，或修改 [panel] listen。",
+    )
+
+
+@functools.lru_cache(maxsize=None)
+def request_handler() -> "Type[http.server.BaseHTTPRequestHandler]":
+    import http.server
+
+    class Handler(http.server.BaseHTTPRequestHandler):
+        timeout = REQUEST_SECONDS
+        disable_nagle_algorithm = True
+
+        def do_GET(self) -> None:
+            Exchange(self, cast(Panel, self.server)).answer()
+
+        do_POST = do_PATCH = do_PUT = do_DELETE = do_OPTIONS = do_GET
+
+        def version_string(self) -> str:
+            return "xiaozhi-bridge"
+
+        def log_message(self, format: str, *args: Any) -> None:
+            """Request lines can hold the token."""
+
+    return Handler
+
+
+@functools.lru_cache(maxsize=None)
+def content_security_policy() -> str:
+    script, style = (
+        base64.b64encode(hashlib.sha256(part.encode()).digest()).decode() for part in (PAGE_SCRIPT, PAGE_STYLE)
+    )
+    return (
+        f"default-src 'none'; script-src 'sha256-{script}'; style-src 'sha256-{style}'; connect-src 'self'; "
+        "img-src data:; base-uri 'none'; form-action 'none'; frame-ancestors 'none'"
+    )
+
+
+class Exchange:
+    """One HTTP request, in its own thread."""
+
+    def __init__(self, http: "http.server.BaseHTTPRequestHandler", panel: Panel) -> None:
+        self._http = http
+        self._headers = http.headers
+        self._panel = panel
+        self._config = panel.bridge.config
+        self._path, _, query = http.path.partition("?")
+        self._query = dict(parse_qsl(query))
+        scheme, _, bearer = self._headers.get("Authorization", "").partition(" ")
+        in_address = self._query.pop("token", "")
+        self._token = bearer.strip() if scheme.lower() == "bearer" else in_address
+        self._language = self._headers.get("X-Language") or Text.language
+
+    def answer(self) -> None:
+        try:
+            is_loopback = self._check_caller()
+            if self._path.rstrip("/") == "/mcp":
+                self._serve_mcp()
+            elif self._path == "/" and self._http.command == "GET":
+                # The page holds no data. Without the token it is a 401, which asks for it or sends the one it has kept.
+                page = PAGE.replace("/*style*/", PAGE_STYLE).replace("/*script*/", PAGE_SCRIPT)
+                self._send(200 if self._is_owner() else 401, page.encode(), "text/html")
+            else:
+                self._serve_api(is_loopback)
+        except (ConnectionError, socket.timeout):
+            raise
+        except Exception as error:
+            fault = as_fault(error)
+            status = getattr(fault, "status", 404 if fault.kind == "missing" else 400 if fault is error else 500)
+            self._send(status, encode_reply({"error": fault.text}, self._language))
+
+    def _send(self, status: int, body: Optional[bytes], kind: str = "application/json") -> None:
+        """With None for a body, only the head of a stream."""
+        self._http.send_response(status)
+        headers = {
+            "Content-Type": "" if body == b"" else kind + "; charset=utf-8" * kind.startswith("text/"),
+            "Content-Length": "" if body is None else str(len(body)),
+            "Content-Security-Policy": content_security_policy(),
+            "X-Content-Type-Options": "nosniff",
+            "Referrer-Policy": "no-referrer",
+            "Cache-Control": "no-store",
+            "Connection": "close",
+            "WWW-Authenticate": "Bearer" * (status == 401),
+            "Allow": "POST" * (status == 405),
+        }
+        for name, value in headers.items():
+            if value:
+                self._http.send_header(name, value)
+        self._http.end_headers()
+        self._http.wfile.write(body or b"")
+
+    def _check_caller(self) -> bool:
+        """Refuse strange networks, and pages of other sites. Gives whether the caller is on this machine."""
+        settings, peer = self._config.panel, cast(Address, parse_address(self._http.client_address[0]))
+        if not (peer.is_loopback or any(peer in ipaddress.ip_network(network) for network in settings.allow)):
+            raise Denied(403, f"{peer} is not in [panel] allow.", f"{peer} 不在 [panel] allow 里。")
+        host, names = self._headers.get("Host", "").lower(), [name.lower() for name in settings.hosts]
+        name = re.sub(r"^\[|\]?(:\d+)?$", "", host)
+        if not (name == "localhost" or name in names or parse_address(name)):  # Only a name can be rebound to us.
+            raise Denied(403, "This host name is not in [panel] hosts.", "这个主机名不在 [panel] hosts 里。")
+        origin = self._headers.get("Origin", "http://" + host).lower().partition("://")[2]
+        if origin != host and origin not in names:
+            raise Denied(403, "Requests from other sites are refused.", "拒绝来自其他网站的请求。")
+        return peer.is_loopback and not ("X-Forwarded-For" in self._headers or "Forwarded" in self._headers)
+
+    def _is_owner(self) -> bool:
+        return same_secret(self._token, self._config.panel.token)
+
+    def _read_body(self) -> bytes:
+        length = self._headers.get("Content-Length", "0")
+        if "Transfer-Encoding" in self._headers or not re.fullmatch("[0-9]{1,15}", length):
+            raise Denied(411, "Send a Content-Length.", "请求需要 Content-Length。")
+        if int(length) > MAX_BODY:
+            raise Denied(413, f"A request may have {human_size(MAX_BODY)}.", f"请求最大 {human_size(MAX_BODY)}。")
+        body = self._http.rfile.read(int(length))
+        if len(body) < int(length):
+            raise ConnectionError
+        self._panel.trust(self._http.connection)
+        return body
+
+    def _has_hung_up(self) -> bool:
+        return is_readable(self._http.connection) and not self._http.connection.recv(KB)
+
+    def _perform(self, action: str, arguments: Json) -> Any:
+        done = threading.Event()
+        future = asyncio.run_coroutine_threadsafe(self._panel.actions.perform(action, arguments), self._panel.loop)
+        future.add_done_callback(lambda _: done.set())
+        try:
+            while not done.wait(0.2):
+                if self._has_hung_up():
+                    raise ConnectionError
+            return future.result()
+        finally:
+            future.cancel()
+
+    def _serve_api(self, is_loopback: bool) -> None:
+        steps = self._path.split("/")
+        route = f"{self._http.command} {'/'.join(steps[:3] + ['*'] * (len(steps) > 3) + steps[4:])}"
+        if not self._is_owner():
+            if route == "GET /api/status" and is_loopback and not self._token:
+                status = self._perform("status", {})
+                self._send(200, json_bytes({key: status[key] for key in ("endpoints", "connected")}))
+                return
+            if not self._path.startswith("/.well-known/"):  # MCP clients look there, and take a 401 for a login.
+                raise Denied(401, "The token is missing or wrong.", "缺少令牌，或令牌不正确。")
+        if route not in ROUTES:
+            raise Denied(404, "There is no such route.", "没有这个路径。")
+        given = json_or(self._read_body() or b"{}")
+        if not isinstance(given, dict):
+            raise Denied(400, "The body must be a JSON object.", "请求体必须是 JSON 对象。")
+        named = {"name": unquote(steps[3])} if len(steps) > 3 else {}
+        result = self._perform(ROUTES[route], {**self._query, **given, **named})
+        if isinstance(result, str):
+            self._send(200, SECRETS.hide(result).encode(), "text/plain; version=0.0.4")
+        else:
+            self._send(200, encode_reply({} if result is None else result, self._language))
+
+    # Streamable HTTP. There are no sessions to keep: the token says who is calling, on every request.
+
+    def _serve_mcp(self) -> None:
+        agent = next((agent for agent in self._config.agents if same_secret(self._token, agent.token)), None)
+        if agent is None:
+            raise Denied(401, "/mcp needs the token of an [agent].", "/mcp 需要某个 [agent] 的 token。")
+        if self._http.command != "POST":
+            raise Denied(405, "Use POST.", "请使用 POST。")
+        message = json_or(self._read_body())
+        try:
+            modern = self._check_mcp(message)
+        except RpcError as refused:
+            self._send(400, json_bytes({"jsonrpc": "2.0", "id": as_dict(message).get("id"), "error": refused.error}))
+            return
+        outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        conversation = asyncio.run_coroutine_threadsafe(
+            self._converse(agent, message, modern, outbox.put), self._panel.loop
+        )
+        try:
+            self._relay(outbox, modern)
+        finally:
+            conversation.cancel()
+
+    def _check_mcp(self, message: Any) -> bool:
+        """Whether a request is of the stateless revision, whose headers must repeat its body."""
+        if not isinstance(message, dict):
+            raise RpcError(INVALID_REQUEST if message else PARSE_ERROR, "Send one JSON-RPC object")
+        params, version = as_dict(message.get("params")), self._headers.get("Mcp-Protocol-Version", "").strip()
+        meta = as_dict(params.get("_meta"))
+        claimed = meta.get(META + "protocolVersion")
+        if claimed in (None, *LEGACY_VERSIONS) and version in ("", *LEGACY_VERSIONS):
+            return False
+        if claimed is not None and claimed != version:
+            raise RpcError(HEADER_MISMATCH, "MCP-Protocol-Version differs from the body")
+        if version == MODERN_VERSION and "id" not in message:
+            return True
+        Session.is_modern({**meta, META + "protocolVersion": version})
+        if claimed is None:
+            raise RpcError(INVALID_PARAMS, f"_meta lacks {META}protocolVersion")
+        repeated = {"Mcp-Method": message.get("method"), "Mcp-Name": params.get("name")}
+        for name, value in repeated.items():
+            given = self._headers.get(name, "").strip()
+            with contextlib.suppress(ValueError):
+                given = base64.b64decode(given[9:-2]).decode() if re.fullmatch(r"=\?base64\?.*\?=", given) else given
+            if value is not None and given != value:
+                raise RpcError(HEADER_MISMATCH, f"{name} is missing or differs from the body")
+        return True
+
+    async def _converse(self, agent: Agent, message: Json, modern: bool, send: Callable[[bytes], None]) -> None:
+        """Run one message through a session, and end with an empty message when nothing more will come."""
+        session, others = Session(self._panel.bridge, agent, AGENT, send), self._panel.sessions
+        session.can_notify = False
+        if message.get("method") == "notifications/cancelled":
+            wanted = as_dict(message.get("params")).get("requestId")
+            owners = [other for other in others if other.member.section == agent.section and other.runs(wanted)]
+            for owner in owners if len(owners) == 1 else ():  # Two clients with one token can use the same id.
+                owner.cancel(wanted)
+        others.add(session)
+        try:
+            session.handle(message)
+            while not session.is_idle():
+                await asyncio.sleep(0.1)
+            send(b"")
+        finally:
+            others.discard(session)
+            if modern:  # There, hanging up is how a call is cancelled.
+                session.cancel(message.get("id"))
+            session.close()
+
+    def _relay(self, outbox: "queue.SimpleQueue[bytes]", modern: bool) -> None:
+        """Answer with JSON or, if a notification comes first, with a stream of events."""
+        streaming = False
+        while True:
+            try:
+                data = outbox.get(timeout=0.05)
+            except queue.Empty:
+                if self._has_hung_up():
+                    return
+                continue
+            is_last = not data or data.startswith(b'{"jsonrpc":"2.0","id"')
+            if is_last and not streaming:
+                unknown = (
+                    modern
+                    and len(data) < KB
+                    and as_dict(json_or(data)).get("error", {}).get("code") == METHOD_NOT_FOUND
+                )
+                self._send(404 if unknown else 200 if data else 202, data)
+                return
+            if not streaming:
+                self._send(200, None, "text/event-stream")
+                streaming = True
+            if data:
+                self._http.wfile.write(b"event: message\ndata: %b\n\n" % data)
+            if is_last:
+                return
+
+
+PAGE = """<!doctype html>
+<html>
+<head>
+<meta charset="utf-8">
+<meta name="viewport" content="width=device-width, initial-scale=1">
+<meta name="color-scheme" content="light dark">
+<link rel="icon" href="data:,">
+<title>xiaozhi-bridge</title>
+<style>/*style*/</style>
+</head>
+<body>
+<header></header>
+<nav></nav>
+<main></main>
+<dialog></dialog>
+<div id="toast" role="status"></div>
+<script>/*script*/</script>
+</body>
+</html>
+"""
+
+PAGE_STYLE = """
+:root {
+  --page: #f4f5f7; --card: #fff; --line: #dcdfe5; --ink: #1b1f27; --soft: #5b6472;
+  --accent: #2457d6; --on-accent: #fff; --good: #177a3f; --warn: #946200; --bad: #c22f2f;
+}
+:root.dark {
+  --page: #12151a; --card: #1c2027; --line: #333a46; --ink: #e7eaf0; --soft: #9ba5b5;
+  --accent: #7fa6ff; --on-accent: #10131a; --good: #55c987; --warn: #e3b341; --bad: #ff8585;
+}
+:root { color-scheme: light; accent-color: var(--accent); }
+:root.dark { color-scheme: dark; }
+* { box-sizing: border-box; }
+body {
+  max-width: 56rem; margin: 0 auto; padding: 0 1rem 5rem; background: var(--page); color: var(--ink);
+  font: 15px/1.5 system-ui, "PingFang SC", "Microsoft YaHei", sans-serif; overflow-wrap: anywhere;
+}
+h1 { font-size: 1.2rem; margin: 0; }
+h2, h3 { font-size: 1rem; margin: 0; }
+p { margin: 0; white-space: pre-wrap; }
+header, .row { display: flex; flex-wrap: wrap; align-items: center; gap: .5rem; }
+header { padding: 1rem 0 .5rem; }
+.grow { flex: 1 1 0; min-width: 0; }
+.soft { color: var(--soft); font-size: .875rem; }
+.good { color: var(--good); }
+.warn { color: var(--warn); }
+.bad { color: var(--bad); }
+nav { display: flex; margin-bottom: 1rem; border-bottom: 1px solid var(--line); }
+nav a { flex: 0 1 7rem; padding: .6rem 0; color: var(--soft); text-align: center; text-decoration: none; }
+nav a[aria-current] { color: var(--accent); font-weight: 600; box-shadow: 0 2px 0 var(--accent); }
+main, .stack, .card, form, dialog[open] { display: grid; grid-template-columns: minmax(0, 1fr); gap: .75rem; }
+.stack:empty { display: none; }
+.card, dialog { padding: 1rem; border: 1px solid var(--line); border-radius: .7rem; background: var(--card); }
+.card.problem { border-color: var(--bad); }
+.item { padding-top: .6rem; border-top: 1px solid var(--line); }
+.badge { font-size: .875rem; font-weight: 600; white-space: nowrap; }
+.badge::before { content: "● "; }
+label { display: grid; gap: .2rem; }
+label.check { display: flex; align-items: center; gap: .4rem; min-height: 2rem; }
+input, select, textarea, button {
+  min-height: 2.4rem; padding: .35rem .7rem; border: 1px solid var(--line); border-radius: .45rem;
+  background: var(--card); color: inherit; font: inherit;
+}
+input, select, textarea { width: 100%; font-size: 16px; }
+input[type=checkbox] { flex: none; width: 1.15rem; min-height: 1.15rem; margin: 0; }
+button { cursor: pointer; white-space: nowrap; }
+button:hover { border-color: var(--accent); }
+button[aria-busy] { opacity: .5; cursor: progress; }
+button.primary { border-color: var(--accent); background: var(--accent); color: var(--on-accent); font-weight: 600; }
+:focus-visible { outline: 2px solid var(--accent); outline-offset: 1px; }
+summary { cursor: pointer; }
+pre {
+  max-height: 24rem; margin: 0; padding: .6rem; overflow: auto; border-radius: .45rem; background: var(--page);
+  font: 12.5px/1.5 ui-monospace, Consolas, monospace; white-space: pre-wrap;
+}
+pre:empty { display: none; }
+progress { width: 100%; }
+.plot { display: flex; align-items: flex-end; gap: 1px; height: 5rem; border-bottom: 1px solid var(--line); }
+.plot i { flex: 0 1 .75rem; min-height: 2px; background: currentColor; }
+dialog { width: min(34rem, 100vw - 2rem); color: inherit; }
+dialog::backdrop { background: #0008; }
+#toast {
+  position: fixed; inset: auto 1rem 1rem; width: fit-content; max-width: 40rem; margin: auto; padding: .6rem 1rem;
+  border-radius: .5rem; background: var(--ink); color: var(--page); white-space: pre-wrap;
+}
+#toast:empty { padding: 0; }
+"""
+
+PAGE_SCRIPT = r"""
+"use strict";
+// Everything is built with `h`, which only ever makes text nodes of strings: no data is parsed as HTML.
+const $ = (selector) => document.querySelector(selector);
+const saved = localStorage;
+let language = saved.language || (navigator.language.startsWith("zh") ? "zh" : "en");
+let status = null;
+let refreshScreen = async () => {};
+const t = (en, zh) => (language === "zh" ? zh : en);
+
+function h(spec, ...children) {
+  const [tag, ...classes] = spec.split(".");
+  const element = document.createElement(tag || "div");
+  element.classList.add(...classes.filter(Boolean));
+  for (const child of children.flat(Infinity)) {
+    if (child instanceof Node || typeof child === "string") element.append(child);
+    else if (child) Object.assign(element, child);
+  }
+  return element;
+}
+
+// Redraw only when the data has changed, and keep the keyboard's place and what is unfolded.
+function draw(element, data, build) {
+  const key = JSON.stringify(data);
+  if (element.drawn === key) return;
+  const controls = () => [...element.querySelectorAll("button, input, summary, a")];
+  const focused = controls().indexOf(document.activeElement);
+  const unfolded = [...element.querySelectorAll("details")].map((details) => details.open);
+  element.drawn = key;
+  element.replaceChildren(...h("div", build(data)).childNodes);
+  element.querySelectorAll("details").forEach((details, index) => (details.open = unfolded[index]));
+  controls()[focused]?.focus({ preventScroll: true });
+}
+
+async function api(method, path, body) {
+  const headers = { Authorization: "Bearer " + (saved.token || "-"), "X-Language": language };
+  const response = await fetch("api/" + path, { method, headers, body: body && JSON.stringify(body) });
+  const reply = await response.json();
+  if (!response.ok) throw Object.assign(new Error(reply.error), { status: response.status });
+  return reply;
+}
+
+function toast(text) {
+  $("#toast").textContent = text;
+  clearTimeout(toast.timer);
+  toast.timer = setTimeout(() => ($("#toast").textContent = ""), 4000 + 40 * text.length);
+}
+
+// Run an action for a control, show what it says or why it failed, and refresh.
+async function act(control, action, complain = toast) {
+  if (control.ariaBusy) return;
+  control.ariaBusy = "true";
+  try {
+    const said = await action();
+    if (typeof said === "string") toast(said);
+  } catch (error) {
+    complain(error.message);
+  }
+  control.ariaBusy = null;
+  await refresh();
+}
+
+const button = (label, action) => h("button", label, { type: "button", onclick: (e) => act(e.target, action) });
+const field = (label, control) => h("label.grow", h("span.soft", label), control);
+const input = (name, more) => h("input", { name, autocomplete: "off", autocapitalize: "off", spellcheck: false }, more);
+const choice = (name, values) => h("select", { name }, values.map((value) => h("option", { value }, value)));
+const clock = (time) => new Date(time * 1000).toLocaleString(language, { hour12: false });
+const named = (kind, item) => kind + "/" + encodeURIComponent(item.name);
+
+function form(label, fields, submit) {
+  const complaint = h("pre.bad", { role: "alert" });
+  const go = h("button.primary", label);
+  const cancel = h("button", t("Close", "关闭"), { type: "button", onclick: () => $("dialog").close() });
+  const element = h("form", fields, complaint, h(".row", go));
+  element.inDialog = () => (go.after(cancel), element);
+  element.onsubmit = (event) => {
+    event.preventDefault();
+    complaint.textContent = "";
+    const values = Object.fromEntries(new FormData(element));
+    act(go, () => submit(values, element), (text) => (complaint.textContent = text));
+  };
+  return element;
+}
+
+function dialog(title, label, fields, submit, after) {
+  const finish = async (values) => {
+    await submit(values);
+    if (!after) $("dialog").close();
+  };
+  $("dialog").replaceChildren(h("h2", title), form(label, fields, finish).inDialog(), after || "");
+  $("dialog").showModal();
+}
+
+function checkbox(label, checked, change) {
+  const onchange = (event) => {
+    const box = event.target, on = box.checked;
+    box.checked = checked;  // It moves when the bridge says so.
+    act(box, () => change(on));
+  };
+  return h("label.check", h("input", { type: "checkbox", checked, onchange }), label);
+}
+
+function badge(state) {
+  const [tone, en, zh] = {
+    ready: ["good", "Ready", "就绪"], connected: ["good", "Connected", "已连接"], sleeping: ["soft", "Asleep", "休眠"],
+    connecting: ["warn", "Connecting", "连接中"], starting: ["warn", "Starting", "启动中"],
+    retrying: ["warn", "Retrying", "重试中"], refused: ["bad", "Refused", "被拒绝"], failed: ["bad", "Failed", "失败"],
+    pending: ["warn", "Pending", "等待中"], running: ["warn", "Running", "进行中"],
+    completed: ["good", "Done", "已完成"],
+    cancelled: ["soft", "Cancelled", "已取消"], unread: ["warn", "Unread", "未读"], read: ["soft", "Read", "已读"],
+    recalled: ["soft", "Recalled", "已撤回"], ok: ["good", "OK", "成功"], off: ["soft", "Off", "已停用"],
+  }[state] || ["bad", "Error", "出错"];
+  return h("span.badge." + tone, t(en, zh));
+}
+
+function removeButton(kind, item) {
+  const remove = () => api("DELETE", named(kind, item));
+  const title = t(`Remove ${item.name}?`, `删除 ${item.name}？`);
+  return button(t("Remove", "删除"), () => dialog(title, t("Remove", "删除"), [], remove));
+}
+
+function endpointCard(link) {
+  const path = named("endpoints", link);
+  const test = async () => {
+    const { ok, milliseconds, reason } = await api("POST", path + "/test");
+    return ok ? t(`Answered in ${milliseconds} ms.`, `连通正常，${milliseconds} 毫秒。`) : reason;
+  };
+  const edit = () => dialog(link.name, t("Save", "保存"), [
+    field(t("Name", "名称"), input("new_name", { value: link.name, required: true })),
+    field(t("User name, for messages", "用户名（收发消息用）"), input("user", { value: link.user, required: true })),
+    field(t("New URL (optional)", "新地址（可不填）"), input("url")),
+  ], (values) => api("PATCH", path, values));
+  const expiry = link.expires && new Date(link.expires * 1000).toLocaleDateString(language);
+  const soon = link.expires && link.expires * 1000 < Date.now() + 30 * 864e5;
+  return h("section.card",
+    h(".row", h("h2.grow", link.name), badge(link.state)),
+    h("p", link.reason),
+    h("p.soft", t(`User ${link.user} · ${link.calls} calls · ${link.errors} errors`,
+      `用户 ${link.user} · 调用 ${link.calls} 次 · 出错 ${link.errors} 次`) + "\n" + link.url,
+      expiry && h(soon ? "span.bad" : "span", t(` · token expires ${expiry}`, ` · 令牌 ${expiry} 到期`))),
+    h(".row", button(t("Test", "测试"), test), button(t("Reconnect", "重连"), () => api("POST", path + "/reconnect")),
+      button(t("Edit", "编辑"), edit), removeButton("endpoints", link)));
+}
+
+function endpointsScreen() {
+  const list = h(".stack");
+  const add = form(t("Add", "添加"), [
+    field(t("Endpoint URL", "接入点地址"),
+      input("url", { required: true, placeholder: "wss://api.xiaozhi.me/mcp/?token=…" })),
+    h(".row", field(t("Name (optional)", "名称（可不填）"), input("name")),
+      field(t("User (optional)", "用户名（可不填）"), input("user"))),
+  ], async (values, element) => {
+    await api("POST", "endpoints", { ...values, language });
+    element.reset();
+  });
+  const help = t("In the Xiaozhi console, open your agent's settings and copy its MCP endpoint.",
+    "在小智后台打开智能体的配置，复制其中的“MCP 接入点”地址。");
+  const steady = ({ retry_in, dials, since, ...link }) => link;
+  return [[list, h("section.card", h("h2", t("Add an endpoint", "添加接入点")), h("p.soft", help), add)],
+    () => draw(list, status.links.map(steady), (links) => links.map(endpointCard))];
+}
+
+function serversScreen() {
+  const list = h(".stack"), outcome = h("pre", { role: "status" });
+  const card = (server) => h("section.card",
+    h(".row", h("h2.grow", server.name), badge(server.state)),
+    h("p.soft", `${server.where} · ${server.tools} ${t("tools", "个工具")}`),
+    server.error && h("p.bad", server.error),
+    h("details", { hidden: !server.stderr.length }, h("summary.soft", t("Its last output", "最近的输出")),
+      h("pre", server.stderr.join("\n"))),
+    h(".row", button(t("Restart", "重启"), () => api("POST", named("upstreams", server) + "/restart")),
+      removeButton("upstreams", server)));
+  const placeholder = '{"mcpServers": {"time": {"command": "uvx", "args": ["mcp-server-time"]}}}';
+  const text = h("textarea", { name: "text", rows: 6, required: true, spellcheck: false, placeholder });
+  const add = form(t("Add", "添加"), field(t("Paste its mcpServers JSON", "粘贴它的 mcpServers JSON"), text),
+    async (values, element) => {
+      const { taken, notes } = await api("POST", "import", { ...values, language });
+      outcome.textContent = [...taken.map((section) => t("Added ", "已添加 ") + section), ...notes].join("\n");
+      if (taken.length) element.reset();
+    });
+  return [[list, h("section.card", h("h2", t("Add an MCP server", "添加 MCP 服务")), add, outcome)],
+    () => draw(list, status.upstreams, (servers) => servers.map(card))];
+}
+
+async function tryTool(name, user) {
+  const { description, inputSchema: { properties, required = [] } } = await api("GET", named("tools", { name }));
+  const output = h("pre", { role: "status", tabIndex: 0 });
+  const kindOf = (schema) => [schema.type, (schema.anyOf || []).map((branch) => branch.type)].flat(2).find(Boolean);
+  const fields = Object.entries(properties).map(([key, schema]) => {
+    const kind = kindOf(schema), values = schema.enum || (kind === "boolean" && [true, false]);
+    const control = values ? choice(key, ["", ...values.map(String)])
+      : ["number", "integer"].includes(kind) ? input(key, { type: "number", step: "any" })
+      : h("textarea", { name: key, rows: kind === "string" ? 1 : 3, spellcheck: false });
+    control.required = required.includes(key);
+    control.placeholder = ["object", "array"].includes(kind) ? "JSON" : schema.default ?? "";
+    return field([key + (control.required ? " *" : ""), schema.description].filter(Boolean).join(" · "), control);
+  });
+  const typed = ([key, value]) => {
+    const kind = kindOf(properties[key]);
+    try {
+      return [key, kind === "string" ? value : JSON.parse(value)];
+    } catch (error) {
+      if (kind) throw new Error(`${key}: ${error.message}`);
+      return [key, value];
+    }
+  };
+  dialog(name, t("Run", "运行"), [h("p.soft", description), fields], async (values) => {
+    const given = Object.fromEntries(Object.entries(values).filter(([, value]) => value !== "").map(typed));
+    const result = await api("POST", "call", { tool: name, arguments: given, as: user });
+    Object.assign(output, { textContent: result.text, className: result.isError ? "bad" : "" });
+  }, output);
+}
+
+function toolsScreen() {
+  const who = choice("endpoint", status.links.map((link) => link.name));
+  const query = input("query", { type: "search" });
+  const top = h(".stack"), list = h("section.card");
+  let found = null, basis = null;
+  const user = () => status.links.find((link) => link.name === who.value)?.user || "";
+  const change = async (what) => {
+    basis = null;
+    return (await api("POST", "switch", { ...what, endpoint: who.value })).warning;
+  };
+  const groupNames = { files: "文件", web: "网页", weather: "天气", system: "系统", dev: "开发", messages: "消息",
+    shell: "执行命令", lan: "访问内网" };
+  const row = (tool) => h(".item.row",
+    h(".grow", who.value && (!tool.builtin || found.groups[tool.group])
+      ? checkbox(tool.name, tool.on, (on) => change({ tool: tool.name, on })) : h(tool.on ? "p" : "p.soft", tool.name),
+      h("p.soft", [tool.group, tool.on && !tool.listed && t("behind the search", "需搜索后调用"), tool.description]
+        .filter(Boolean).join(" · "))),
+    tool.on && button(t("Try", "试用"), () => tryTool(tool.name, user())));
+  const show = () => {
+    const { bytes, budget, groups, tools } = found, words = query.value.toLowerCase().split(/\s+/);
+    const listed = tools.filter((tool) => tool.listed).length, hidden = tools.filter((tool) => tool.on).length - listed;
+    draw(top, [bytes, budget, groups, listed, hidden], () => [
+      h("label", h("span.soft", t(`${listed} tools listed, ${hidden} behind the search · ${bytes} of ${budget} bytes`,
+        `列出 ${listed} 个，${hidden} 个需搜索 · 已用 ${bytes} / ${budget} 字节`)),
+        h("progress", { max: budget, value: bytes })),
+      h(".row", Object.entries(groups).map(([group, on]) =>
+        checkbox(t(group, groupNames[group]) + "\u2003", on, (on) => change({ group, on }))))]);
+    const text = (tool) => `${tool.name} ${tool.group} ${tool.description}`.toLowerCase();
+    const matching = tools.filter((tool) => words.every((word) => text(tool).includes(word)));
+    draw(list, [matching.slice(0, 150), matching.length, groups], ([shown, count]) => [
+      h("h2", t(`${count} tools`, `${count} 个工具`)), shown.map(row),
+      count > shown.length && h("p.soft", t("Search to see the rest.", "搜索可查看其余工具。"))]);
+  };
+  const update = async () => {
+    const now = JSON.stringify([who.value, status.revision]);
+    if (now !== basis) found = await api("GET", "tools?brief=1&as=" + encodeURIComponent(user()));
+    basis = now;
+    show();
+  };
+  who.onchange = refresh;
+  query.oninput = show;
+  const pickers = h(".row", who.value && field(t("Endpoint", "接入点"), who), field(t("Search", "搜索"), query));
+  return [[h("section.card", pickers, top), list], update];
+}
+
+function mailScreen() {
+  const who = choice("user", status.users), box = choice("box", [t("Inbox", "收件箱"), t("Sent", "发件箱")]);
+  const letters = h(".stack"), tasks = h(".stack"), others = status.users.filter((user) => user !== "admin");
+  const item = (entry) => h(".item",
+    h(".row", h("span.soft.grow", `${entry.from} → ${entry.to} · ${clock(entry.due || entry.created_at)}`),
+      badge(entry.status)),
+    h("p", entry.message), entry.result && h("pre", entry.result));
+  const items = (all) => (all.length ? all.map(item).reverse() : h("p.soft", t("Nothing yet.", "暂时没有。")));
+  const send = form(t("Send", "发送"), [
+    field(t("To", "收件人"), choice("to", [...others, "all"])),
+    field(t("Message", "内容"), h("textarea", { name: "content", rows: 2, required: true })),
+  ], async (values, element) => {
+    const { to, mailbox_full: full } = await api("POST", "mail", values);
+    element.content.value = "";
+    const missed = full.length ? t(" Mailbox full: ", "信箱已满：") + full.join(", ") : "";
+    return t(`Sent to ${to}.`, `已发给 ${to}。`) + missed;
+  });
+  const update = async () => {
+    const mail = await api("GET", `mail?user=${encodeURIComponent(who.value)}&outbox=${box.selectedIndex}`);
+    draw(letters, [...mail.messages, ...mail.reminders.map((entry) => ({ ...entry, status: "pending" }))], items);
+    draw(tasks, await api("GET", "tasks"), items);
+  };
+  who.onchange = box.onchange = refresh;
+  return [[
+    h("section.card", h("h2", t("Mail", "消息")),
+      h(".row", field(t("User", "用户"), who), field(t("Box", "信箱"), box)),
+      h("p.soft", t("Reading here marks nothing as read.", "在这里查看不会标为已读。")), letters),
+    h("section.card", h("h2", t("Send as admin", "以 admin 身份发消息")), send),
+    h("section.card", h("h2", t("Tasks", "任务")), tasks)], update];
+}
+
+function logScreen() {
+  const calls = h("section.card"), lines = h("pre", { tabIndex: 0 });
+  const took = (call) => (call.seconds < 1 ? (call.seconds * 1000).toFixed(1) + " ms" : call.seconds.toFixed(1) + " s");
+  let after = 0;
+  const plot = (recent) => {
+    const slowest = recent.reduce((a, b) => (b.seconds > a.seconds ? b : a));
+    const height = (call) => Math.log1p(call.seconds * 1e4) / Math.log1p(slowest.seconds * 1e4);
+    const bars = recent.map((call) => {
+      const bar = h(call.outcome === "ok" ? "i.good" : "i.bad", { title: `${call.tool} ${took(call)}` });
+      bar.style.height = 100 * height(call) + "%";
+      return bar;
+    });
+    const caption = t(`The last ${recent.length} calls, on a log scale. Slowest: ${took(slowest)}`,
+      `最近 ${recent.length} 次调用（对数刻度）。最慢：${took(slowest)}`);
+    return [h(".plot", { role: "img", ariaLabel: caption }, bars), h("p.soft", caption)];
+  };
+  const row = (call) => h(".item.row", h("span.grow", call.tool, h("p.soft", `${call.user} · ${clock(call.time)}`)),
+    h("span.soft", took(call)), badge(call.outcome));
+  const update = async () => {
+    const from = after, fresh = await api("GET", "log?after=" + from);
+    const atEnd = lines.scrollHeight - lines.scrollTop - lines.clientHeight < 30;
+    if (from === after) lines.append(...fresh.lines);
+    after = fresh.count;
+    while (lines.childNodes.length > 500) lines.firstChild.remove();
+    if (atEnd) lines.scrollTop = lines.scrollHeight;
+    draw(calls, await api("GET", "calls"), (recent) => [h("h2", t("Recent calls", "最近的调用")),
+      recent.length ? [plot(recent), recent.slice(-6).reverse().map(row)] : h("p.soft", t("None yet.", "暂时没有。"))]);
+  };
+  return [[calls, h("section.card", h("h2", t("Log", "日志")), lines)], update];
+}
+
+function loginScreen() {
+  const secret = field(t("Token", "令牌"), input("token", { type: "password", required: true }));
+  const enter = form(t("Enter", "进入"), secret, async ({ token }) => {
+    saved.token = token.trim();
+    await api("GET", "status");
+    await show();
+  });
+  const help = t("For a link with the token, run:", "运行下面的命令可以得到带令牌的链接：");
+  return h("section.card", h("h2", t("Sign in", "登录")), h("p.soft", help),
+    h("pre", "python3 xiaozhi_bridge.py panel"), enter);
+}
+
+const SCREENS = {
+  endpoints: ["Endpoints", "接入点", endpointsScreen], servers: ["Servers", "服务", serversScreen],
+  tools: ["Tools", "工具", toolsScreen], mail: ["Mail", "消息", mailScreen], log: ["Log", "日志", logScreen],
+};
+const summary = h("span.soft.grow"), problems = h(".stack");
+
+async function refresh() {
+  if (!status) return;
+  let troubles;
+  try {
+    status = await api("GET", "status");
+    const counts = `${status.connected}/${status.endpoints}`;
+    summary.textContent = t(`${counts} connected`, `已连接 ${counts}`);
+    troubles = status.problems;
+    await refreshScreen();
+  } catch (error) {
+    if (error.status === 401) return show();
+    troubles = [error.status ? error.message : t("The bridge does not answer.", "桥接没有回应。")];
+  }
+  draw(problems, troubles, (texts) => texts.map((text) => h("p.card.problem", { role: "alert" }, text)));
+}
+
+async function show() {
+  const dark = saved.theme ? saved.theme === "dark" : matchMedia("(prefers-color-scheme: dark)").matches;
+  const toggle = (label, ariaLabel, change) => h("button", label, { ariaLabel, onclick: () => (change(), show()) });
+  Object.assign(document.documentElement, { className: dark ? "dark" : "", lang: language });
+  draw($("header"), [language, dark], () => [h("h1", document.title = t("Xiaozhi bridge", "小智桥")), summary,
+    toggle(t("中文", "EN"), t("中文", "English"), () => (saved.language = language = t("zh", "en"))),
+    toggle("◐", t("Light or dark", "浅色或深色"), () => (saved.theme = dark ? "light" : "dark"))]);
+  const name = Object.keys(SCREENS).find((key) => "#" + key === location.hash) || "endpoints";
+  status = await api("GET", "status").catch((error) => (error.status === 401 ? null : status));
+  draw($("nav"), [language, name, !status], () => status && Object.entries(SCREENS).map(([key, [en, zh]]) =>
+    h("a", t(en, zh), { href: "#" + key, ariaCurrent: key === name ? "page" : null })));
+  if (!status) return $("main").replaceChildren(loginScreen());
+  const [parts, update] = SCREENS[name][2]();
+  refreshScreen = update;
+  $("main").replaceChildren(problems, ...parts);
+  await refresh();
+}
+
+const given = new URLSearchParams(location.search).get("token");
+if (given) {
+  saved.token = given;
+  history.replaceState(null, "", location.pathname + location.hash);
+}
+onhashchange = show;
+setInterval(() => document.hidden || refresh(), 2000);
+show();
+"""
+
+# ======================================================================================================================
+# Command line
+# ======================================================================================================================
+
+
+class Invocation(NamedTuple):
+    home: str
+    options: Table
+
+
+class Verb(NamedTuple):
+    function: Callable[..., Optional[int]]
+    usage: str
+    summary: Text
+
+
+VERBS: Dict[str, Verb] = {}
+OPTIONS = ["home=", "as=", "tools=", "endpoint=", "json", "online", "help", "version"]
+
+
+def verb(usage: str, en: str, zh: str) -> Callable[[F], F]:
+    """Make a function a command. It takes the Invocation, then the words that `usage` names."""
+
+    def register(function: F) -> F:
+        VERBS[usage.split()[0]] = Verb(function, usage, Text(en, zh))
+        return function
+
+    return register
+
+
+def act(home: str, action: str, arguments: Json, wanted: Callable[[Server], bool] = lambda _: False) -> Any:
+    """Have the running bridge perform an action. If none runs, do it here, with only the `wanted` upstreams."""
+    control = Control(home)
+    if control.is_running():
+        return control.ask(action, arguments)
+
+    async def perform() -> Any:
+        async with started_hub(Config(home), wanted) as hub:
+            for upstream in hub.upstreams.values():
+                if upstream.error and action == "tools":
+                    warn(f"{upstream.spec.name}: {upstream.error}")
+            return from_json(encode_reply(await Actions(hub).perform(action, arguments), Text.language))
+
+    return asyncio.run(perform())
+
+
+@contextlib.asynccontextmanager
+async def started_hub(config: Config, wanted: Callable[[Server], bool]) -> AsyncIterator[Hub]:
+    async with Hub(config, wanted) as hub:
+        on_stop_signals(cast(Any, asyncio.current_task()).cancel)
+        for upstream in list(hub.upstreams.values()):
+            await upstream.tried.wait()
+        yield hub
+
+
+def warn(text: object) -> None:
+    print(SECRETS.hide(str(text)), file=sys.stderr)
+
+
+def warn_of_problems(config: Config) -> int:
+    for problem in config.problems:
+        warn(problem.text())
+    return 1 if config.problems else 0
+
+
+def print_json(value: Any) -> None:
+    print(json.dumps(value, ensure_ascii=False, indent=2))
+
+
+def print_table(rows: Sequence[Sequence[str]]) -> None:
+    def width(cell: str) -> int:
+        return sum(1 + (unicodedata.east_asian_width(character) in "WF") for character in cell)
+
+    widths = [max(map(width, column)) for column in zip(*rows)]
+    for row in rows:
+        print("  ".join(cell + " " * (room - width(cell)) for cell, room in zip(row, widths)).rstrip())
+
+
+def own_command() -> str:
+    return "xiaozhi-bridge" if is_installed() else f"{'python' if WINDOWS else 'python3'} {os.path.basename(SCRIPT)}"
+
+
+def is_installed() -> bool:
+    return os.path.basename(os.path.dirname(SCRIPT)) in ("site-packages", "dist-packages")
+
+
+@verb("run", "Run the bridge and its panel", "运行桥接和面板")
+def run_bridge(given: Invocation) -> None:
+    control, lock = Control(given.home), contextlib.ExitStack()
+    with lock:
+        try:
+            claimed = control.claim(patience=1)
+            if claimed is None:
+                raise Fault(
+                    f"A bridge is already running on this home. See: {own_command()} status",
+                    f"这个目录已经有桥接在运行。查看：{own_command()} status",
+                )
+            lock.callback(claimed.close)
+            Child.mark = digest(os.path.realpath(given.home), 16) + ":"
+            kill_marked(Child.mark)
+        except OSError as error:
+            log.note(f"cannot write to the home folder, so nothing can be saved: {error}")
+        config = ensure_panel_token(Config(given.home))
+        for path in (config.path("bridge.ini"), config.path(".env"), config.data):
+            with contextlib.suppress(OSError):
+                if is_exposed(path):
+                    os.chmod(path, stat.S_IMODE(os.stat(path).st_mode) & 0o700)
+        log.open(os.path.join(config.data, "bridge.log"))
+        lock.callback(log.close)
+        asyncio.run(keep_running(config, control))
+
+
+def is_exposed(path: str) -> bool:
+    return not WINDOWS and os.path.exists(path) and bool(os.stat(path).st_mode & 0o077)
+
+
+def prepare_loop() -> None:
+    def report(_: object, context: Json) -> None:
+        error = context.get("exception")
+        if error and not isinstance(error, (Fault, OSError)):
+            as_fault(error)
+
+    asyncio.get_running_loop().set_exception_handler(report)
+    sys.setswitchinterval(0.001)  # A thread that is busy parsing must hand over to the loop promptly.
+
+
+async def keep_running(config: Config, control: Control) -> None:
+    prepare_loop()
+    log.note(f"xiaozhi-bridge {__version__} starting, with {len(config.endpoints)} endpoint(s)")
+    async with Bridge(config, control.was_left_behind()) as bridge:
+        on_stop_signals(bridge.stopping.set)
+        panel = Panel(bridge)
+        spawn(control.serve(panel.actions))
+        await asyncio.sleep(0)
+        with contextlib.suppress(OSError):
+            greet(config, bridge.panel_url)
+        await bridge.stopping.wait()
+        log.note("stopping")
+
+
+def greet(config: Config, url: str) -> None:
+    """A service's output ends up in a system log, so the token is printed only for someone who is there or is new."""
+    if url and (sys.stdout.isatty() or not config.endpoints):
+        print(tr("Panel: ", "面板：") + with_query(url, token=config.panel.token))
+    elif url:
+        print(tr(f"For the panel's link, run: {own_command()} panel", f"获取面板链接：{own_command()} panel"))
+    if not config.endpoints:
+        add = f"{own_command()} add NAME URL"
+        print(
+            tr(
+                f"There is no endpoint yet. Add one in the panel, or with: {add}",
+                f"还没有接入点。请在面板里添加，或运行：{add}",
+            )
+        )
+    sys.stdout.flush()
+
+
+@verb("add NAME URL [USER]", "Add an endpoint", "添加接入点")
+def add_endpoint(given: Invocation, name: str, url: str, user: str = "") -> None:
+    name = act(
+        given.home, "add_endpoint", {"name": check_name(name), "url": url, "user": user, "language": Text.language}
+    )["name"]
+    print(tr(f"Added the endpoint {name}.", f"已添加接入点 {name}。"))
+    if not Control(given.home).is_running():
+        print(tr(f"Start the bridge with: {own_command()} run", f"启动桥接：{own_command()} run"))
+
+
+@verb("list", "List the endpoints", "列出接入点")
+def list_endpoints(given: Invocation) -> int:
+    config = Config(given.home)
+    rows = [tr("NAME USER URL EXPIRES", "名称 用户 地址 到期").split()]
+    for endpoint in config.endpoints:
+        expires = token_times(endpoint.url)[1]
+        rows.append(
+            [
+                endpoint.name,
+                endpoint.user,
+                url_for_display(endpoint.url),
+                local_time(expires, "%Y-%m-%d") if expires else "-",
+            ]
+        )
+    print_table(rows if config.endpoints else [[tr("There are no endpoints.", "还没有接入点。")]])
+    return warn_of_problems(config)
+
+
+@verb("remove NAME", "Remove an endpoint, or forget an agent that named itself", "删除接入点，或注销自行登记的智能体")
+def remove_endpoint(given: Invocation, name: str) -> None:
+    act(given.home, "remove_endpoint", {"name": name})
+    print(tr(f"Removed {name}.", f"已删除 {name}。"))
+
+
+@verb("user NAME NEW", "Rename an endpoint's user; the mail is kept", "修改接入点的用户名，消息会保留")
+def rename_user(given: Invocation, name: str, new: str) -> None:
+    act(given.home, "change_endpoint", {"name": name, "user": check_user(new)})
+    print(tr(f"The user of {name} is now {new}.", f"{name} 的用户名已改为 {new}。"))
+
+
+@verb(
+    "import FILE",
+    "Take servers and endpoints from other programs' JSON (- for stdin)",
+    "从其他程序的 JSON 导入服务和接入点（- 表示标准输入）",
+)
+def import_file(given: Invocation, path: str) -> None:
+    with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
+        text = read_text(os.path.basename(path), file)
+    outcome = act(given.home, "import", {"text": text, "language": Text.language})
+    print("\n".join([tr("Added ", "已添加 ") + section for section in outcome["taken"]] + outcome["notes"]))
+
+
+@verb("enable GROUP [--endpoint NAME]", "Switch a tool group on, such as shell or lan", "开启工具组，如 shell、lan")
+def enable_group(given: Invocation, group: str) -> None:
+    outcome = act(given.home, "switch", {"on": True, "group": group, "endpoint": given.options.get("endpoint")})
+    print(tr(f"{group} is on. ", f"已开启 {group}。") + (outcome["warning"] or ""))
+
+
+@verb("disable GROUP [--endpoint NAME]", "Switch a tool group off", "关闭工具组")
+def disable_group(given: Invocation, group: str) -> None:
+    act(given.home, "switch", {"on": False, "group": group, "endpoint": given.options.get("endpoint")})
+    still = [member.name for member in Config(given.home).members if member.allows(group.strip().lower())]
+    print(tr(f"{group} is off.", f"已关闭 {group}。"))
+    if still and "endpoint" not in given.options:
+        print(
+            tr("It stays on where a section has its own setting: ", "以下各段有自己的设置，仍然开启：")
+            + ", ".join(still)
+        )
+
+
+def not_running() -> Fault:
+    return Fault(
+        f"The bridge is not running. Start it with: {own_command()} run", f"桥接没有运行。启动：{own_command()} run"
+    )
+
+
+@verb("status [--json]", "Show the running bridge", "查看运行状态")
+def show_status(given: Invocation) -> int:
+    control = Control(given.home)
+    status: Json = control.ask("status", {}) if control.is_running() else {"running": False}
+    if "json" in given.options:
+        print_json(status)
+        return 0 if status["running"] else 1
+    if not status["running"]:
+        raise not_running()
+    pid, counts = status["pid"], f"{status['connected']}/{status['endpoints']}"
+    print(
+        tr(f"Running (pid {pid}), {counts} connected.", f"运行中（pid {pid}），已连接 {counts}。"),
+        status["panel"] or "",
+    )
+    states = {"ready": "就绪", "starting": "启动中", "sleeping": "休眠", "failed": "失败", "off": "已停用"}
+    rows = [[tr("endpoint", "接入点"), link["name"], link["reason"]] for link in status["links"]]
+    for server in status["upstreams"]:
+        state = tr(
+            f"{server['state']}, {server['tools']} tools. ",
+            f"{states.get(server['state'])}，{server['tools']} 个工具。",
+        )
+        rows.append([tr("upstream", "上游"), server["name"], state + (server["error"] or "")])
+    print_table(rows)
+    for problem in status["problems"]:
+        print(problem)
+    return 0
+
+
+@verb("stop", "Stop the running bridge", "停止桥接")
+def stop_bridge(given: Invocation) -> None:
+    control = Control(given.home)
+    if not control.is_running():
+        raise not_running()
+    control.ask("stop", {})
+    stopped = control.claim(patience=20)
+    if stopped is None:
+        raise Fault("The bridge has not stopped yet. See its log.", "桥接还没有停下，请查看日志。")
+    stopped.close()
+    print(tr("Stopped.", "已停止。"))
+
+
+@verb("panel", "Print the panel's link, with its token", "显示带令牌的面板链接")
+def show_panel(given: Invocation) -> None:
+    control, config = Control(given.home), ensure_panel_token(Config(given.home))
+    address = config.panel.address()
+    if address is None:
+        raise Fault("The panel is off. Set [panel] listen.", "面板已关闭，请设置 [panel] listen。")
+    url = control.ask("status", {})["panel"] if control.is_running() else None
+    print(with_query(url or panel_url(*address), token=config.panel.token))
+
+
+@verb("tools [--json] [--as USER]", "List the tools as Xiaozhi sees them", "列出小智能看到的工具")
+def list_tools(given: Invocation) -> None:
+    found = act(given.home, "tools", {"as": given.options.get("as")}, lambda _: True)
+    if "json" in given.options:
+        print_json(found)
+        return
+    listed, hidden = ([tool for tool in found["tools"] if tool["listed"] == wanted] for wanted in (True, False))
+    for title, tools in (
+        (tr("Listed:", "直接列出："), listed),
+        (tr("Behind find_tools:", "通过 find_tools 查找："), hidden),
+    ):
+        if tools:
+            print(title)
+            print_table([["", tool["name"], tool["group"], one_line(tool["description"], 60)] for tool in tools])
+    used = f"{found['bytes']} / {found['budget'] or '∞'}"
+    print(
+        tr(
+            f"{len(listed)} listed, {len(hidden)} behind the search; {used} bytes.",
+            f"列出 {len(listed)} 个，{len(hidden)} 个需搜索；{used} 字节。",
+        )
+    )
+
+
+@verb("call TOOL [JSON] [--as USER] [--json]", "Try a tool without Xiaozhi", "不经过小智试用工具")
+def try_tool(given: Invocation, tool: str, text: str = "{}") -> int:
+    arguments = parse_pasted_json(text)
+    request = {"tool": tool, "arguments": arguments, "as": given.options.get("as")}
+    searching = tool in ("find_tools", "call_tool", "self_test")
+    result = act(
+        given.home,
+        "call",
+        request,
+        lambda s: searching or (tool not in RECIPES and tool.startswith(upstream_prefix(s))),
+    )
+    if "json" in given.options:
+        print_json(result)
+    else:
+        print(
+            re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", result["text"]),
+            file=sys.stderr if result["isError"] else sys.stdout,
+        )
+    return 1 if result["isError"] else 0
+
+
+@verb(
+    "mcp [--as NAME] [--tools GLOBS]", "Be a stdio MCP server for a coding agent", "作为 stdio MCP 服务供编程智能体使用"
+)
+def serve_agent(given: Invocation) -> None:
+    config, user = Config(given.home), given.options.get("as", "")
+    tools = tuple(given.options.get("tools", "").replace(",", " ").split())
+    globs = [*tools, *(glob for agent in config.agents if fold(agent.user) == fold(user) for glob in agent.tools)]
+    stems = [re.split(r"[*?\[]", glob.lower())[0] for glob in globs if glob[0] != "-" and glob not in RECIPES]
+
+    def may_be_picked(server: Server) -> bool:
+        names = (server.name.lower() + "_", upstream_prefix(server).lower())
+        return any(name.startswith(stem) or stem.startswith(name) for name in names for stem in stems)
+
+    async def serve() -> None:
+        prepare_loop()
+        async with Hub(config, may_be_picked) as hub:
+            await serve_stdio(hub, user, tools)
+
+    log.open()
+    with contextlib.closing(log):
+        asyncio.run(serve())
+
+
+class Doctor:
+    """Looks for what is wrong. It prints no token, no path of a URL and no home folder, so its output can be shared."""
+
+    def __init__(self, home: str, online: bool) -> None:
+        self._home = home
+        self._online = online
+        self.faults = 0
+
+    def _say(self, subject: str, fault: object = None, fine: str = "", warning: str = "") -> None:
+        self.faults += bool(fault)
+        mark = tr("FAULT", "故障") if fault else tr("note ", "提示") if warning else tr("ok   ", "正常")
+        detail = str(fault or warning or fine).replace(self._home, "<home>")
+        own = os.path.expanduser("~")
+        print(
+            mark,
+            subject + (": " + one_line(detail.replace(own, "~") if len(own) > 1 else detail, 700) if detail else ""),
+            flush=True,
+        )
+
+    def examine(self) -> None:
+        self._check_python()
+        try:
+            config = Config(self._home)
+        except (Fault, OSError) as error:
+            self._say(tr("config", "配置"), as_fault(error))
+            return
+        self._check_files(config)
+        self._check_clock(config)
+        self._check_network(config)
+        control = Control(self._home)
+        if control.is_running():
+            self._check_bridge(config, control.ask)
+            return
+        with contextlib.ExitStack() as held:
+            with contextlib.suppress(OSError):  # Holding the lock keeps a bridge from dialling while we do.
+                held.callback((control.claim() or held).close)
+            asyncio.run(self._check_without_bridge(config))
+
+    def _check_python(self) -> None:
+        self._say(f"xiaozhi-bridge {__version__}", fine=f"Python {sys.version.split()[0]}, {sys.platform}")
+        for module in ("http.server", "html.parser", "urllib.request", "encodings.gb18030", "encodings.idna", "zlib"):
+            try:
+                __import__(module)
+            except (ImportError, LookupError) as error:
+                self._say(
+                    module, as_fault(error if isinstance(error, ImportError) else ImportError(name="unicodedata"))
+                )
+
+    def _check_files(self, config: Config) -> None:
+        for problem in config.problems:
+            self._say(tr("config", "配置"), problem.text())
+        if not config.problems:
+            none = tr("There is no endpoint yet. Add one with: add NAME URL", "还没有接入点。添加：add 名称 地址")
+            self._say(tr("config", "配置"), warning="" if config.endpoints else none)
+        for name, mode in (("bridge.ini", 600), (".env", 600), ("data", 700)):
+            if is_exposed(config.path(name)):
+                self._say(
+                    name,
+                    tr(
+                        f"Other users can read it. Run: chmod {mode} {name}",
+                        f"其他用户也能读取。请运行：chmod {mode} {name}",
+                    ),
+                )
+        try:
+            check_writable(config.data)
+            kept = ", ".join(name for name in os.listdir(config.data) if ".corrupt-" in name)
+            self._say("data", warning=kept and tr("Corrupt files were set aside: ", "有损坏的文件被另存：") + kept)
+        except OSError as error:
+            self._say(
+                "data",
+                tr(
+                    f"{error.strerror}. Free some space, or check its owner.",
+                    f"{error.strerror}。请清理空间或检查属主。",
+                ),
+            )
+
+    def _check_clock(self, config: Config) -> None:
+        issued = [token_times(endpoint.url)[0] or 0 for endpoint in config.endpoints]
+        behind = time.time() + 86400 < max([1767225600, *issued])  # No clock is right before 2026.
+        now = spoken_time(time.time())
+        self._say(
+            tr("clock", "时钟"),
+            behind and tr(f"It says {now}, which is behind. Set it (NTP).", f"现在显示 {now}，慢了。请校准（NTP）。"),
+            now,
+        )
+
+    def _check_network(self, config: Config) -> None:
+        network = Network(config)
+        urls = [urlsplit(url) for url in (*(e.url for e in config.endpoints), *(s.url for s in config.servers)) if url]
+        try:
+            folder = ssl.get_default_verify_paths().capath
+            none = not (network.tls().cert_store_stats()["x509"] or (folder and os.listdir(folder)))
+            advice = tr(
+                "There are none. Install ca-certificates (OpenWrt: ca-bundle).",
+                "没有根证书。请安装 ca-certificates（OpenWrt 为 ca-bundle）。",
+            )
+            self._say(tr("TLS roots", "TLS 根证书"), none and advice)
+        except Fault as fault:
+            self._say(tr("TLS roots", "TLS 根证书"), fault)
+        try:
+            proxies = {url_origin(proxy)[1:] for proxy in map(network.proxy_for, urls) if proxy}
+            for host, port in proxies:
+                network.dial(host, port, 5, False).close()
+            self._say(tr("proxy", "代理"), fine=tr("reachable", "可以连接") if proxies else tr("none in use", "未使用"))
+        except Fault as fault:
+            self._say(tr("proxy", "代理"), str(fault) + tr(" Check HTTPS_PROXY.", "请检查 HTTPS_PROXY。"))
+
+    async def _check_without_bridge(self, config: Config) -> None:
+        address = config.panel.address()
+        try:
+            if address:
+                listen_on(*address).close()
+            self._say(tr("panel port", "面板端口"))
+        except OSError as error:
+            self._say(tr("panel port", "面板端口"), port_trouble(cast(Any, address), error))
+        loop = asyncio.get_running_loop()
+        async with started_hub(config, lambda _: True) as hub:
+            enabled = [endpoint for endpoint in config.endpoints if endpoint.enabled]
+            for endpoint, fault in zip(enabled, await asyncio.gather(*(self._probe(hub, e.url) for e in enabled))):
+                self._report_endpoint(endpoint, fault)
+
+            def ask(action: str, arguments: Json) -> Any:
+                work = asyncio.run_coroutine_threadsafe(Actions(hub).perform(action, arguments), loop)
+                return from_json(encode_reply(work.result(), Text.language))
+
+            await in_thread(self._check_bridge, config, ask)
+
+    @staticmethod
+    async def _probe(hub: Hub, url: str) -> Optional[Fault]:
+        try:
+            socket = await WebSocket.connect(url, hub.network, hub.config.bridge.connect_timeout)
+        except Fault as fault:
+            return explain_refusal(fault, url)
+        asyncio.get_running_loop().call_later(0.5, socket.close)  # The relay refuses a token only after its 101.
+        closed = await socket.serve(len)
+        return None if socket.closed_by_us else explain_refusal(explain_close(closed), url)
+
+    def _report_endpoint(self, endpoint: Endpoint, fault: object) -> None:
+        expires, warning = token_times(endpoint.url)[1], ""
+        if expires and expires < time.time() + 30 * 86400:
+            day = local_time(expires, "%Y-%m-%d")
+            warning = tr(
+                f"Its token's expiry date is {day}. Copy a new URL.", f"令牌的到期日是 {day}，请重新复制地址。"
+            )
+        self._say(tr("endpoint ", "接入点 ") + endpoint.name, fault, warning=warning)
+
+    def _check_bridge(self, config: Config, ask: Callable[[str, Json], Any]) -> None:
+        """Through the same actions as the panel, so that a running bridge's links are asked and not dialled again."""
+        status = ask("status", {})
+        if status["running"]:
+            self._say(
+                tr("panel port", "面板端口"), config.panel.address() and not status["panel"] and status["problems"][-1]
+            )
+            running = {link["name"] for link in status["links"] if link["state"] != "off"}
+            for endpoint in (endpoint for endpoint in config.endpoints if endpoint.name in running):
+                tested = ask("test_endpoint", {"name": endpoint.name})
+                self._report_endpoint(endpoint, not tested["ok"] and tested["reason"])
+        for server in status["upstreams"]:
+            starting = tr("It is still starting.", "还在启动。") * (server["state"] == "starting")
+            tools = tr(f"{server['state']}, {server['tools']} tools", f"{server['tools']} 个工具")
+            self._say(
+                tr("upstream ", "上游 ") + server["name"],
+                server["state"] == "failed" and server["error"],
+                tools,
+                starting,
+            )
+        for link in status["links"] or [{"user": ADMIN}]:
+            found = ask("tools", {"as": link["user"], "brief": True})
+            hidden = sum(tool["on"] and not tool["listed"] for tool in found["tools"])
+            used = f"{found['bytes']} / {found['budget']} " + tr(
+                f"bytes, {hidden} behind the search", f"字节，{hidden} 个需搜索"
+            )
+            self._say(tr("tools of ", "工具列表 ") + link["user"], fine=used)
+        for tool, arguments in (
+            ("search_web", {"query": "北京 天气"}),
+            ("get_weather", {"city": "北京"}),
+        ) * self._online:
+            try:
+                result = ask("call", {"tool": tool, "arguments": arguments})
+                self._say(tool, result["isError"] and result["text"])
+            except Fault as fault:
+                self._say(tool, warning=str(fault))
+
+
+@verb(
+    "doctor [--online]",
+    "Find what is wrong; --online also tries search and weather",
+    "诊断问题；--online 还会试用搜索和天气",
+)
+def run_doctor(given: Invocation) -> int:
+    doctor = Doctor(given.home, "online" in given.options)
+    doctor.examine()
+    print(
+        tr(f"{doctor.faults} fault(s) found.", f"发现 {doctor.faults} 个故障。")
+        if doctor.faults
+        else tr("No fault found.", "没有发现故障。")
+    )
+    return 1 if doctor.faults else 0
+
+
+def systemd_unit(words: Words) -> str:
+    import getpass
+
+    def quoted(word: str) -> str:
+        word = word.replace("%", "%%").replace("$", "$$")
+        return to_json(word) if re.search(r"""[\s"'\\;]""", word) else word
+
+    return f"""\
+# Save as /etc/systemd/system/xiaozhi-bridge.service, then: systemctl enable --now xiaozhi-bridge
+[Unit]
+Description=Xiaozhi MCP bridge
+Wants=network-online.target
+After=network-online.target
+StartLimitIntervalSec=0
+
+[Service]
+User={os.environ.get("SUDO_USER") or getpass.getuser()}
+Environment={to_json("PATH=" + os.environ.get("PATH", os.defpath).replace("%", "%%"))}
+ExecStart={" ".join(map(quoted, words))}
+Restart=always
+RestartSec=3
+KillMode=mixed
+
+[Install]
+WantedBy=multi-user.target"""
+
+
+def procd_script(words: Words) -> str:
+    return f"""\
+#!/bin/sh /etc/rc.common
+# Save as /etc/init.d/xiaozhi-bridge, chmod +x it, then: service xiaozhi-bridge enable; service xiaozhi-bridge start
+USE_PROCD=1
+START=99
+
+start_service() {{
+    procd_open_instance
+    procd_set_param command {shlex.join(words)}
+    procd_set_param env HOME={shlex.quote(os.path.expanduser("~"))}
+    procd_set_param respawn 3600 5 0
+    procd_set_param term_timeout 10
+    procd_set_param stdout 1
+    procd_set_param stderr 1
+    procd_close_instance
+}}"""
+
+
+def launchd_plist(words: Words) -> str:
+    import html
+
+    return f"""\
+<?xml version="1.0" encoding="UTF-8"?>
+<!-- Save as ~/Library/LaunchAgents/xiaozhi-bridge.plist, then: launchctl load -w that file -->
+<plist version="1.0">
+<dict>
+  <key>Label</key><string>xiaozhi-bridge</string>
+  <key>ProgramArguments</key>
+  <array>{"".join(f"<string>{html.escape(word)}</string>" for word in words)}</array>
+  <key>EnvironmentVariables</key>
+  <dict><key>PATH</key><string>{html.escape(os.environ.get("PATH", os.defpath))}</string></dict>
+  <key>RunAtLoad</key><true/>
+  <key>KeepAlive</key><true/>
+</dict>
+</plist>"""
+
+
+def windows_task(words: Words) -> str:
+    program = re.sub(r"(?i)python\.exe$", "pythonw.exe", words[0])  # No console window.
+    program, arguments = (text.replace("'", "''") for text in (program, subprocess.list2cmdline(words[1:])))
+    return f"""\
+# Paste into PowerShell. The task starts at log-on, and again within a minute whenever the bridge is not running.
+$action = New-ScheduledTaskAction -Execute '{program}' -Argument '{arguments}'
+$logon = New-ScheduledTaskTrigger -AtLogOn -User $env:USERNAME
+$again = New-ScheduledTaskTrigger -Once -At (Get-Date) -RepetitionInterval (New-TimeSpan -Minutes 1)
+$settings = New-ScheduledTaskSettingsSet -ExecutionTimeLimit (New-TimeSpan) -MultipleInstances IgnoreNew `
+    -AllowStartIfOnBatteries -DontStopIfGoingOnBatteries
+Register-ScheduledTask -TaskName xiaozhi-bridge -Action $action -Trigger $logon,$again -Settings $settings -Force
+Start-ScheduledTask -TaskName xiaozhi-bridge"""
+
+
+@verb(
+    "service [systemd|procd|launchd|windows]",
+    "Print what starts the bridge at boot on this host",
+    "输出本机的开机自启配置",
+)
+def print_service(given: Invocation, kind: str = "") -> None:
+    makers = {"systemd": systemd_unit, "procd": procd_script, "launchd": launchd_plist, "windows": windows_task}
+    linux = "procd" if os.path.exists("/sbin/procd") else "systemd"
+    kind = kind.lower() or {"win32": "windows", "darwin": "launchd"}.get(sys.platform, linux)
+    if kind not in makers:
+        raise Fault(f"The kinds are: {', '.join(makers)}.", f"可选类型：{'、'.join(makers)}。")
+    print(makers[kind]((sys.executable, SCRIPT, "--home", given.home, "run")))
+
+
+def print_help() -> None:
+    print(tr("Usage: ", "用法：") + f"{own_command()} [--home DIR] " + tr("COMMAND", "命令") + "\n")
+    print_table([["", known.usage, str(known.summary)] for known in VERBS.values()] + [["", "--version", ""]])
+
+
+def dispatch(arguments: List[str]) -> int:
+    try:
+        pairs, words = getopt.gnu_getopt(arguments, "h", OPTIONS)
+    except getopt.GetoptError as error:
+        raise Fault(
+            f"Bad option {error.opt}. See: {own_command()} --help",
+            f"选项 {error.opt} 有误。查看：{own_command()} --help",
+        ) from None
+    options = {name.lstrip("-"): value for name, value in pairs}
+    default_home = "~/.xiaozhi-bridge" if is_installed() else os.path.dirname(SCRIPT)
+    home = os.path.abspath(
+        os.path.expanduser(options.pop("home", "") or os.environ.get("XIAOZHI_BRIDGE_HOME") or default_home)
+    )
+    with contextlib.suppress(Fault, OSError):  # A verb that needs the config says what is wrong with it.
+        Text.language = (
+            unquoted(Ini(read_config_file(home, "bridge.ini")).sections.get("bridge", {}).get("language", ""))[
+                :2
+            ].lower()
+            or Text.language
+        )
+    if "version" in options:
+        print(f"xiaozhi-bridge {__version__}")
+    elif words[:1] in ([], ["help"]) or "help" in options or "h" in options:
+        print_help()
+    elif words[0] not in VERBS:
+        unknown = Text(f"Unknown command {one_line(words[0], 20)}.", f"未知命令 {one_line(words[0], 20)}。") + nearest(
+            words[0], VERBS
+        )
+        raise Fault(unknown.en, unknown.zh)
+    else:
+        known, given = VERBS[words[0]], Invocation(home, options)
+        names = re.sub(r"\[--[^\]]*\]", "", known.usage).split()[1:]
+        too_few = len(words) - 1 < sum(not name.startswith("[") for name in names)
+        if too_few or len(words) - 1 > len(names) or any(f"--{name}" not in known.usage for name in options):
+            raise Fault(f"Usage: {own_command()} {known.usage}", f"用法：{own_command()} {known.usage}")
+        return known.function(given, *words[1:]) or 0
+    return 0
+
+
+def main() -> int:
+    Text.language = system_language()
+    for name in ("stdout", "stderr"):
+        if getattr(sys, name) is None:  # Under pythonw.
+            setattr(sys, name, open(os.devnull, "w"))  # noqa: SIM115
+        getattr(sys, name).reconfigure(encoding="utf-8", errors="replace")
+    try:
+        return dispatch(sys.argv[1:])
+    except (KeyboardInterrupt, asyncio.CancelledError):
+        return 130
+    except BrokenPipeError:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), 1)  # Or the flush at exit would complain too.
+        return 1
+    except Exception as error:
+        warn(as_fault(error))
+        return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())
