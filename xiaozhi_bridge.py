@@ -225,16 +225,27 @@ def as_fault(error: BaseException) -> Fault:
 
 
 # NaN and Infinity are not JSON, and passing them on would break the next reader.
-_decode_json = json.JSONDecoder(parse_constant=lambda _: None).decode
-to_json = json.JSONEncoder(ensure_ascii=False, separators=(",", ":"), check_circular=False).encode
+_decode_json = json.JSONDecoder(parse_constant=lambda _: None).raw_decode
+# json.dumps builds this anew each time, which takes longer than encoding a call does.
+_encode_json = cast(Any, json.encoder).c_make_encoder(
+    None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ":", ",", False, False, True
+)
+
+
+def to_json(value: Any) -> str:
+    return "".join(_encode_json(value, 0))
 
 
 def from_json(data: Union[str, bytes]) -> Any:
     """Parse JSON, or raise ValueError."""
+    text = data if isinstance(data, str) else data.decode("utf-8", "replace")
     try:
-        return _decode_json(data if isinstance(data, str) else data.decode("utf-8", "replace"))
+        value, end = _decode_json(text, len(text) - len(text.lstrip()))
     except RecursionError:
         raise ValueError("nested too deeply") from None
+    if end < len(text) and not text[end:].isspace():
+        raise json.JSONDecodeError("Extra data", text, end)
+    return value
 
 
 def json_or(data: Union[str, bytes], default: Any = None) -> Any:
@@ -245,7 +256,7 @@ def json_or(data: Union[str, bytes], default: Any = None) -> Any:
 
 
 def json_bytes(value: Any) -> bytes:
-    return to_json(value).encode("utf-8", "replace")  # A lone surrogate becomes "?".
+    return "".join(_encode_json(value, 0)).encode("utf-8", "replace")  # A lone surrogate becomes "?".
 
 
 def as_dict(value: Any) -> Json:
@@ -499,7 +510,7 @@ class Deadlines:
 
     def add(self, item: Any) -> None:
         self.items[item] = time.monotonic() + self.seconds
-        if self._timer is None:
+        if self._timer is None and self.seconds < math.inf:
             self._timer = asyncio.get_running_loop().call_later(self.seconds, self._expire)
 
     def clear(self) -> None:
@@ -519,17 +530,32 @@ class Deadlines:
 
 
 class Batch:
-    """Joins what is written during one turn of the loop into one system call."""
+    """Joins what is written while one read is being handled into few system calls. Other writes go out at once."""
+
+    MOST = 8  # Messages. Not more, so that the other side can start on them while we handle the rest.
+    _open: "Optional[List[Batch]]" = None  # Those that hold something, while a read is being handled.
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
         self._parts: List[bytes] = []
-        self._call_soon = asyncio.get_running_loop().call_soon
+
+    @staticmethod
+    def handle(handler: Callable[[bytes], None], data: bytes) -> None:
+        batches = Batch._open = []
+        try:
+            handler(data)
+        finally:
+            Batch._open = None
+            for batch in batches:
+                batch.flush()
 
     def add(self, data: bytes) -> None:
-        if not self._parts:
-            self._call_soon(self.flush)
-        self._parts.append(data)
+        parts = self._parts
+        parts.append(data)
+        if Batch._open is None or len(parts) >= self.MOST:
+            self.flush()
+        elif len(parts) == 1:
+            Batch._open.append(self)
 
     def flush(self) -> None:
         if self._parts:
@@ -953,7 +979,10 @@ class Child(asyncio.SubprocessProtocol):
         self.stdin = cast(asyncio.WriteTransport, self.transport.get_pipe_transport(0))
         self._tree = ProcessTree(self.transport.get_pid(), self._mark)
         for fd in (1, 2):
-            limit_reads(self.transport.get_pipe_transport(fd))
+            pipe: Any = self.transport.get_pipe_transport(fd)
+            limit_reads(pipe)
+            # asyncio would relay each read to `pipe_data_received` a whole turn of the loop later.
+            pipe.get_protocol().data_received = functools.partial(Batch.handle, functools.partial(self._on_output, fd))
 
     def pipe_data_received(self, fd: int, data: Any) -> None:
         self._on_output(fd, data)
@@ -2092,7 +2121,7 @@ class Network:
         roots = [file_stamp(path) for path in (self._ca_file, paths.cafile, paths.capath) if path]
         with self._lock:
             if self._tls is None or roots != self._roots:
-                context = ssl.create_default_context()
+                context = ssl.create_default_context(capath=self._full_root_folder(paths.capath))
                 context.verify_flags &= ~ssl.VERIFY_X509_STRICT  # Python 3.13 would refuse most home-made roots.
                 try:
                     if self._ca_file:
@@ -2103,6 +2132,12 @@ class Network:
                     ) from None
                 self._tls, self._roots = context, roots
             return self._tls
+
+    @staticmethod
+    def _full_root_folder(folder: Optional[str]) -> Optional[str]:
+        """The system's folder of roots, if it holds them all. Unlike the bundle, it is read one root at a time."""
+        has_all = folder and sum(name.endswith(".0") for name in os.listdir(folder)) > 50
+        return folder if has_all and "SSL_CERT_FILE" not in os.environ else None
 
     def _setting(self, name: str) -> str:
         return self._config.variable(name) or self._config.variable(name.upper())
@@ -2459,7 +2494,7 @@ def encode_frame(opcode: int, payload: bytes) -> bytes:
     """One final frame, masked as a client's must be (5.3). The XOR is done on one big integer, in C."""
     size = len(payload)
     if size < 126:
-        head = bytes((0x80 | opcode, 0x80 | size))
+        head = b"%c%c" % (0x80 | opcode, 0x80 | size)
     elif size < 65536:
         head = struct.pack("!BBH", 0x80 | opcode, 0xFE, size)
     else:
@@ -2559,18 +2594,45 @@ def check_handshake(head: bytes, key: bytes) -> None:
         raise Fault("The server's WebSocket handshake is wrong.", "服务器的 WebSocket 握手不正确。", "server")
 
 
+class PouringReader(asyncio.StreamReader):
+    """A stream that can be poured into a function, which saves waking a task for each read."""
+
+    _sink: Optional[Callable[[bytes], None]] = None
+    _unread = 0
+
+    def feed_data(self, data: Any) -> None:
+        if self._sink:
+            self._sink(data)
+        else:
+            self._unread += len(data)
+            super().feed_data(data)
+
+    async def read_head(self) -> bytes:
+        head = await self.readuntil(b"\r\n\r\n")
+        self._unread -= len(head)
+        return head
+
+    async def pour(self, sink: Callable[[bytes], None]) -> None:
+        """Give `sink` what is waiting and all that follows, until the stream ends."""
+        sink(await self.readexactly(self._unread))
+        self._sink = sink
+        await self.read()
+
+
 class WebSocket:
     """One client connection. `serve` reads until it ends; everything else may be called at any time."""
 
     CLOSE_SECONDS = 2
 
-    def __init__(self, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    def __init__(self, reader: PouringReader, transport: asyncio.Transport) -> None:
         self.largest_sent = 0
         self.closing = False
         self.closed_by_us = False  # We began the closing handshake, with no fault on either side.
         self._reader = reader
-        self._writer = writer
+        self._transport = transport
+        self._decoder = FrameDecoder()
         self._out = Batch(self._write)
+        self._closed: Optional[Closed] = None
         self._pong = Flag()
         self._abort_timer: Optional[asyncio.TimerHandle] = None
         self._why = "connection lost"
@@ -2591,26 +2653,36 @@ class WebSocket:
         tls, sock = await in_thread(dial)
         if tls:  # asyncio keeps a buffer of this size for each connection, by default 256 KB. A TLS record is 16 KB.
             cast(Any, asyncio).sslproto.SSLProtocol.max_size = 17 * KB
-        reader, writer = await asyncio.open_connection(sock=sock, ssl=tls, server_hostname=tls and url.hostname)
-        limit_reads(writer.transport)
+        reader = PouringReader()
+        transport, _ = await asyncio.get_running_loop().create_connection(
+            lambda: asyncio.StreamReaderProtocol(reader),
+            sock=sock,
+            ssl=tls,
+            server_hostname=url.hostname if tls else None,
+        )
+        limit_reads(transport)
         key = base64.b64encode(os.urandom(16))
         host, path = request_target(url)
         login = f"Authorization: {basic_credentials(url)}\r\n" if url.username else ""
         try:
-            writer.write(
+            transport.write(
                 f"GET {path} HTTP/1.1\r\nHost: {host}\r\nUpgrade: websocket\r\nConnection: Upgrade\r\n{login}"
                 f"Sec-WebSocket-Key: {key.decode()}\r\nSec-WebSocket-Version: 13\r\n"
                 f"User-Agent: {USER_AGENT}\r\n\r\n".encode()
             )
-            check_handshake(await reader.readuntil(b"\r\n\r\n"), key)
+            check_handshake(await reader.read_head(), key)
         except BaseException:
-            writer.transport.abort()
+            transport.abort()
             raise
-        return cls(reader, writer)
+        return cls(reader, transport)
 
     def _write(self, data: bytes) -> None:
-        if not self._writer.transport.is_closing():
-            self._writer.transport.write(data)
+        if self._transport.is_closing():
+            return
+        if self._transport.get_write_buffer_size() > MAX_MESSAGE:
+            self.abort("the server has stopped reading")
+        else:
+            self._transport.write(data)
 
     def send(self, payload: bytes, opcode: int = TEXT) -> None:
         if not self.closing:
@@ -2642,47 +2714,39 @@ class WebSocket:
         self._why = why
         self.closing = True
         with contextlib.suppress(AttributeError):  # A TLS transport that has already lost its connection.
-            self._writer.transport.abort()
+            self._transport.abort()
 
     async def serve(self, on_message: Callable[[Any], object]) -> Closed:
         """Give each message, a str or bytes, to `on_message` until the connection ends, and say how it ended."""
-        closed = None
+        self._on_message = on_message
         try:
             with contextlib.suppress(OSError):
-                try:
-                    closed = await self._read_messages(on_message)
-                except FrameError as error:
-                    closed = Closed(error.code, f"bad frame from the server: {error}", False)
-                if closed:
-                    self._send_close(closed.code)
-                    while await self._reader.read(CHUNK):
-                        pass
-            return closed or Closed(ABNORMAL_CLOSURE, self._why, False)
+                await self._reader.pour(functools.partial(Batch.handle, self._on_data))
+            return self._closed or Closed(ABNORMAL_CLOSURE, self._why, False)
         finally:
             if self._abort_timer:
                 self._abort_timer.cancel()
             self.abort(self._why)
 
-    async def _read_messages(self, on_message: Callable[[Any], object]) -> Optional[Closed]:
-        decoder = FrameDecoder()
-        transport = self._writer.transport
-        while True:
-            data = await self._reader.read(CHUNK)
-            if not data:
-                return None
-            for opcode, content in decoder.feed(data):
+    def _on_data(self, data: bytes) -> None:
+        if self._closed:
+            return
+        try:
+            for opcode, content in self._decoder.feed(data):
                 if opcode < CLOSE:
                     if not self.closing:  # A call that can no longer be answered must not run.
-                        on_message(content)
+                        self._on_message(content)
                 elif opcode == PING:
                     self.send(content, PONG)
                 elif opcode == PONG:
                     self._pong.set()
                 else:
-                    return cast(Closed, content)
-            self._out.flush()
-            if not transport.is_closing() and transport.get_write_buffer_size():
-                await self._writer.drain()  # Take no more from a peer that does not read our answers.
+                    self._closed = content
+                    break
+        except FrameError as error:
+            self._closed = Closed(error.code, f"bad frame from the server: {error}", False)
+        if self._closed:
+            self._send_close(self._closed.code)
 
 
 # ======================================================================================================================
@@ -2711,6 +2775,10 @@ def error_result(error: BaseException) -> Json:
 def flatten(result: Json) -> str:
     """All of a result as one text, for those who can take nothing else."""
     content, structured = as_list(result.get("content")), result.get("structuredContent")
+    if structured is None and len(content) == 1 and isinstance(content[0], dict):  # Nearly every result.
+        text = content[0].get("text")
+        if text and isinstance(text, str):
+            return text
     texts = [describe_item(item) for item in content]
     if structured is not None:  # Servers are told to repeat it as text, and some wrap their text in it.
         bare = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
@@ -2843,12 +2911,10 @@ class Call:
     """One call on its way. The tool reports through `finish`, exactly once, and may offer a way to cancel."""
 
     __slots__ = ("arguments", "caller", "cancel", "on_progress")
-
-    def __init__(self, caller: Caller, arguments: Json) -> None:
-        self.caller = caller
-        self.arguments = arguments
-        self.cancel: Optional[Callable[[], object]] = None
-        self.on_progress: Optional[Callable[[Json], None]] = None
+    caller: Caller
+    arguments: Json
+    cancel: Optional[Callable[[], object]]
+    on_progress: Optional[Callable[[Json], None]]
 
     def finish(self, result: Json) -> None:
         raise NotImplementedError
@@ -3311,7 +3377,7 @@ class StdioClient(Client):
                 self.upstream.note_output(line)
             elif len(line) > MAX_MESSAGE:  # There is no telling whose answer it was, or whether it ever ends.
                 self.lose(too_long())
-            elif not self.receive(json_or(line.lstrip(codecs.BOM_UTF8))):
+            elif not (self.receive(json_or(line)) or self.receive(json_or(line.lstrip(codecs.BOM_UTF8)))):
                 self.upstream.note_output(line, on_stdout=True)
 
     async def _on_exit(self) -> None:
@@ -4082,6 +4148,7 @@ class PostOffice:
         self._basis: object = None
         self._due: Tuple[int, float] = (0, math.inf)
         self._reported = 0
+        self._quiet = ("", 0.0)
         self._noticed: Dict[str, Tuple[int, int]] = {}  # By mailbox: its revision and its last message when last told.
         self._update_people()
 
@@ -4106,9 +4173,15 @@ class PostOffice:
 
     def may_have_news(self, name: str) -> bool:
         """Whether `notice` is worth a thread. This runs for every call, so it reads no file."""
+        now = time.monotonic()
+        if self._quiet[0] == name and now < self._quiet[1]:
+            return False
         person = self.people.get(fold(name))
         told = self._noticed.get(person.id, (0, 0))[0] if person else 0
-        return person is not None and (self.journal.revisions.get(person.box, 0) != told or self.is_stale())
+        if person and (self.journal.revisions.get(person.box, 0) != told or self.is_stale()):
+            return True
+        self._quiet = name, now + 0.001  # Calls that end together share one look.
+        return False
 
     async def wait(self, caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
         """Return when the operation `check` says so, when the time is up, or when the caller can wait no longer."""
@@ -4135,7 +4208,7 @@ class PostOffice:
             return await in_thread(job)
         finally:
             if self._reported != self.journal.revisions[""]:
-                self._reported = self.journal.revisions[""]
+                self._reported, self._quiet = self.journal.revisions[""], ("", 0.0)
                 self.on_change()
 
     # People
@@ -6696,8 +6769,8 @@ class Request(Call):
     __slots__ = ("began", "held", "id", "modern", "name", "over", "session")
 
     def __init__(self, session: "Session", request_id: Any, modern: bool) -> None:
-        super().__init__(session, {})
-        self.session = session
+        self.caller = self.session = session
+        self.cancel = self.on_progress = None
         self.id = request_id
         self.modern = modern
         self.name = "?"
@@ -6722,24 +6795,27 @@ class Session(Caller):
     def __init__(self, hub: "Hub", member: Member, door: str, send: Callable[[bytes], object]) -> None:
         super().__init__(member, door, hub)
         self.hub = hub
-        self.ceiling = MAX_MESSAGE  # What the other side has shown that it cannot take more than.
         self.heard = False
         self.listed: Optional[int] = None  # The hash of the list that they have.
         self.announced: Optional[int] = None  # And of the last one that we told them to ask for.
         self.can_notify = True
         self.on_listed: Callable[[], object] = lambda: None
-        self.tally = hub.tallies[member.section]
         self._send = send
         self._running: Set[Request] = set()
-        self._owed = Deadlines(member.call_deadline if door == VOICE else 86400, self._hold)
+        self._owed = Deadlines(math.inf, self._hold)
         self._busy = 0  # Answers owed that are not in `_owed`.
+        self._catalog: Tuple[int, Optional[Member], Catalog] = (-1, None, Catalog(()))
         self._listing: Tuple[object, bytes] = (None, b"")
         self._subscription: Any = None
+        self.configure(member)
 
-    def change_member(self, member: Member) -> None:
-        self.member, self.tally = member, self.hub.tallies[member.section]
-        if self.door == VOICE:
-            self._owed.seconds = member.call_deadline
+    def configure(self, member: Member, ceiling: int = MAX_MESSAGE) -> None:
+        """`ceiling` is a size that the other side has shown that it cannot take more than."""
+        self.member = member
+        self.tally = self.hub.tallies[member.section]
+        self.budget = min(member.max_message_bytes, ceiling)
+        self._result_limit = min(member.max_result_bytes, self.budget)
+        self._owed.seconds = member.call_deadline if self.door == VOICE else math.inf
 
     def close(self) -> None:
         """Calls under way run on, since half a call is worse than an unheard one, but nothing more is sent."""
@@ -6749,18 +6825,19 @@ class Session(Caller):
     def is_idle(self) -> bool:
         return not (self._owed.items or self._busy)
 
-    def budget(self) -> int:
-        return min(self.member.max_message_bytes, self.ceiling)
-
     def room(self) -> int:
         if self.door != VOICE:
             return super().room()
-        return min(self.member.max_result_bytes, self.budget()) - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES
+        return self._result_limit - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES
 
     # The list
 
     def catalog(self) -> Catalog:
-        return self.hub.catalog(self.member, self.door)
+        revision, member, catalog = self._catalog
+        if revision != self.hub.revision or member is not self.member:
+            catalog = self.hub.catalog(self.member, self.door)
+            self._catalog = self.hub.revision, self.member, catalog
+        return catalog
 
     def _prefaces(self) -> Table:
         """Tells the model who it is, and whom it can reach."""
@@ -6775,11 +6852,11 @@ class Session(Caller):
 
     def listing(self) -> bytes:
         catalog = self.catalog()
-        basis = catalog, self.budget(), self.member.user, self.hub.post.people
+        basis = catalog, self.budget, self.member.user, self.hub.post.people
         if basis != self._listing[0]:
             prefaces = self._prefaces()
             if self.door == VOICE:
-                listing = catalog.fit(self.budget(), prefaces)
+                listing = catalog.fit(self.budget, prefaces)
             else:
                 tools = [tool.whole(prefaces.get(tool.name, "")) for tool in catalog.offered()]
                 listing = json_bytes({"tools": tools})
@@ -6902,16 +6979,16 @@ class Session(Caller):
         self._busy += 1
         spawn(work).add_done_callback(on_done)
 
-    def _frame(self, request_id: Any, key: bytes, body: bytes) -> bytes:
+    @staticmethod
+    def _frame(request_id: Any, key: bytes, body: bytes, modern: bool = False) -> bytes:
+        if modern:
+            body = body[:-1] + b',"resultType":"complete"}'
         echoed = b"%d" % request_id if type(request_id) is int else json.dumps(request_id).encode()
         return b'{"jsonrpc":"2.0","id":%b,"%b":%b}' % (echoed, key, body)
 
-    def _result(self, request_id: Any, result: bytes, modern: bool) -> bytes:
-        return self._frame(request_id, b"result", result[:-1] + b',"resultType":"complete"}' if modern else result)
-
     def _reply(self, request_id: Any, result: bytes, modern: bool) -> None:
         if not self.gone:
-            self._send(self._result(request_id, result, modern))
+            self._send(self._frame(request_id, b"result", result, modern))
 
     def refuse(self, request_id: Any, error: Json) -> None:
         if not self.gone:
@@ -7043,12 +7120,14 @@ class Session(Caller):
             self._reply(request.id, json_bytes(SECRETS.hide_within({**whole, "content": content})), request.modern)
             return
         text, failed = SECRETS.hide(flatten(result)), bool(result.get("isError"))
-        limit = min(self.member.max_result_bytes, self.budget())
-        reply = self._result(request.id, spoken_result(text[:limit], failed, notice), request.modern)
+        limit = self._result_limit
+        reply = self._frame(request.id, b"result", spoken_result(text[:limit], failed, notice), request.modern)
         if len(reply) > limit:
             held = self.hub.shelf.add(self.member.section)
             self.hub.shelf.fill(held, text, failed)
-            reply = self._result(request.id, spoken_result(held.page(self.room()), failed, notice), request.modern)
+            reply = self._frame(
+                request.id, b"result", spoken_result(held.page(self.room()), failed, notice), request.modern
+            )
         if not self.gone:
             self._send(reply)
 
@@ -7266,7 +7345,7 @@ async def serve_stdio(hub: Hub, user: str, tools: Words) -> None:
     def follow_changes() -> None:
         member = hub.member(session.member.user, tools)
         if isinstance(member, Agent) and member != session.member:
-            session.change_member(member)
+            session.configure(member)
         session.announce_change()
 
     session = Session(hub, hub.member(user, tools), AGENT, write)
@@ -7356,8 +7435,7 @@ class Link:
             self.ceiling = MAX_MESSAGE
         self.endpoint = endpoint
         if self.session:
-            self.session.ceiling = self.ceiling
-            self.session.change_member(endpoint)
+            self.session.configure(endpoint, self.ceiling)
 
     def look_again(self) -> None:
         if self.session and self.session.is_outdated():
@@ -7411,7 +7489,8 @@ class Link:
         hub, settings = self.hub, self.hub.config.bridge
         socket = self.socket = await WebSocket.connect(self.endpoint.url, hub.network, settings.connect_timeout)
         session = self.session = Session(hub, self.endpoint, VOICE, socket.send)
-        session.ceiling, session.on_listed = self.ceiling, self._on_listed
+        session.configure(self.endpoint, self.ceiling)
+        session.on_listed = self._on_listed
         began, calls = time.monotonic(), session.tally.calls
         self._wake.clear()
         if not self.fault:
@@ -7429,7 +7508,7 @@ class Link:
             log.note(
                 f"endpoint {self.endpoint.name}: a message was too big (1009); now keeping to {self.ceiling} bytes"
             )
-            if self.ceiling < session.ceiling:
+            if self.ceiling < session.budget:
                 return 0
         if not closed.clean or "新连接替换" in closed.reason:
             self._deaf_checks = self._checks_after(unclean=True)
@@ -7627,7 +7706,7 @@ class Actions:
         member = await self._member(as_)
         session = Session(self._hub, member, AGENT if isinstance(member, Agent) else VOICE, len)
         link = self._links().get(member.section)
-        session.ceiling = link.ceiling if link else MAX_MESSAGE
+        session.configure(member, link.ceiling if link else MAX_MESSAGE)
         listing, offered = session.listing(), session.catalog().tools
         listed = {tool["name"] for tool in from_json(listing)["tools"]}
         tools = []
@@ -7643,7 +7722,7 @@ class Actions:
         return {
             "user": member.user,
             "bytes": len(listing),
-            "budget": session.budget() if session.door == VOICE else None,
+            "budget": session.budget if session.door == VOICE else None,
             "groups": {group: member.allows(group) for group in GROUPS},
             "tools": tools,
         }
