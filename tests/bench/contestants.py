@@ -30,15 +30,14 @@ def install(python, package):
 class Ours:
     tool = "up_echo"
 
-    def __init__(self, options, first_start=False):
-        self.name = "ours, first start" if first_start else "ours"
+    def __init__(self, options, as_module=False):
+        self.name = "ours, python -m" if as_module else "ours"
         self.options = options
-        self.first_start = first_start
+        self.as_module = as_module
 
     def start(self, folder, endpoint, upstream):
-        if not self.first_start:
-            start_once(self.options, folder)
-        return Bridge(self.options, folder, endpoint, upstream)
+        start_once(self.options, folder, self.as_module)
+        return Bridge(self.options, folder, endpoint, upstream, as_module=self.as_module)
 
 
 class PythonPeer:
@@ -92,4 +91,4 @@ def contestants(options):
     found = [PythonPeer(options.python, "xiaozhi-mcp"), PythonPeer(options.python, "mcp2xiaozhi", "run")]
     if options.mini:
         found.append(Mini(options.mini))
-    return [*found, Ours(options), Ours(options, first_start=True)]
+    return [*found, Ours(options), Ours(options, as_module=True)]

@@ -16,12 +16,12 @@ POLL_SECONDS = 2
 
 
 def poll(panel, closed):
-    """Ask what the page asks, as often. With no `next` in the log's reply, the whole log is read each time."""
+    """Ask what the page asks, as often."""
     after = 0
     while True:
         panel.get("/api/status")
         log = json.loads(panel.get(f"/api/log?after={after}"))
-        after = log.get("next", 0) if isinstance(log, dict) else 0
+        after = log["count"]
         panel.get("/api/calls")
         if closed.wait(POLL_SECONDS):
             return

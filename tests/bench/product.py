@@ -19,7 +19,9 @@ SERVICES = ("bing", "so360", "duckduckgo", "geocoding", "forecast")
 class Bridge(Process):
     """A running bridge with one link for each of `users`. `settings` go under [bridge]; `site` is the web mock."""
 
-    def __init__(self, options, home, endpoint, upstream=None, users=("alice",), site=None, **settings):
+    def __init__(
+        self, options, home, endpoint, upstream=None, users=("alice",), site=None, as_module=False, **settings
+    ):
         if endpoint.certificate:
             settings["ca_file"] = endpoint.certificate
         # Without a mock, the services point at a path on the endpoint's own port, so that nothing can leave loopback.
@@ -44,7 +46,7 @@ class Bridge(Process):
         if not script.exists():
             shutil.copy2(options.script, script)
         self.home = home
-        self.command = [options.python, str(script), "--home", str(home)]
+        self.command = [options.python, *(["-m", script.stem] if as_module else [str(script)]), "--home", str(home)]
         super().__init__([*self.command, "run"], home)
 
     def panel(self):
@@ -68,9 +70,9 @@ class Panel:
         return body
 
 
-def start_once(options, home):
-    """Get the very first start out of the way: it compiles the script and caches the bytecode."""
-    with Endpoint() as endpoint, Bridge(options, home, endpoint):
+def start_once(options, home, as_module=False):
+    """Get the very first start out of the way: it makes the data folder and, under `python -m`, the bytecode."""
+    with Endpoint() as endpoint, Bridge(options, home, endpoint, as_module=as_module):
         endpoint.accept()
 
 
