@@ -51,6 +51,9 @@ if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "saf
 
 import os
 
+# Has glibc give large freed blocks back at once, and keep one heap rather than one for each thread.
+MALLOC_TUNING = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_ARENA_MAX": "1"}
+
 if __name__ == "__main__" and sys._getframe().f_back is None and {"run", "mcp"} & set(sys.argv):
     # Compiling this file leaves megabytes that the process never gives back. So the long-running verbs hand the code
     # just compiled to a fresh interpreter, through memory: there is no cache to go stale and nothing to write.
@@ -63,7 +66,8 @@ if __name__ == "__main__" and sys._getframe().f_back is None and {"run", "mcp"} 
             _memory.seek(0)
         _load = f"import marshal,sys;__file__=sys.argv.pop(1);exec(marshal.loads(open({_fd},'rb').read()))"
         _flags = "-SE" if sys.flags.ignore_environment else "-S"
-        os.execv(sys.executable, [sys.executable, _flags, "-c", _load, __file__, *sys.argv[1:]])
+        _words = [sys.executable, _flags, "-c", _load, __file__, *sys.argv[1:]]
+        os.execve(sys.executable, _words, {**MALLOC_TUNING, **os.environ})
     except (AttributeError, OSError, ValueError):
         pass  # Not Linux: carry on as we are.
 
@@ -117,6 +121,7 @@ try:
     import threading
     import time
     import unicodedata
+    import warnings
     from typing import (
         TYPE_CHECKING,
         Any,
@@ -1034,7 +1039,8 @@ class Finished(NamedTuple):
             return Text("Timed out, and was stopped.", "已超时，进程已被终止。")
         if self.cut == "output":
             return Text("Printed too much, and was stopped.", "输出过多，进程已被终止。")
-        return Text(f"Exit status {self.status}.", f"退出码 {self.status}。")
+        killer = next((f" ({number.name})" for number in signal.Signals if -number == self.status), "")
+        return Text(f"Exit status {self.status}{killer}.", f"退出码 {self.status}{killer}。")
 
 
 class Excerpt:
@@ -1566,6 +1572,7 @@ class Config:
             if self.COMMON_VARIABLES.fullmatch(name)
             or not (
                 name in self._used
+                or MALLOC_TUNING.get(name) == value
                 or Secrets.NAME.search(name)
                 or self.ENDPOINT_VARIABLE.fullmatch(name)
                 or re.search(r"://[^/\s]*@", value)
@@ -2369,7 +2376,12 @@ class Http:
                     yield response
                     return
                 response.read(CHUNK)
-            url = urljoin(url, quote(location.encode("latin-1", "replace"), safe="!#$%&'()*+,/:;=?@[]~"))
+            try:
+                url = urljoin(url, quote(location.encode("latin-1", "replace"), safe="!#$%&'()*+,/:;=?@[]~"))
+            except ValueError:
+                raise Fault(
+                    "The server redirects to something that is no URL.", "服务器重定向到了无效的网址。"
+                ) from None
             if response.status in ((302, 303) if self._trusted else (301, 302, 303)) and method != "HEAD":
                 method, body = "GET", None
         raise Fault("Too many redirects.", "重定向次数过多。")
@@ -2406,11 +2418,13 @@ async def download(
         with site.request(method, site.url, headers or {}, body, timeout, tether) as response:
             data = response.read(MAX_DOWNLOAD + 1)
             complete = len(data) <= MAX_DOWNLOAD and not response.length
-        if data and response.getheader("Content-Encoding", "").lower() in ("gzip", "deflate"):
+        if data and response.getheader("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
+            unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # We only ever ask for gzip.
             try:
-                data = zlib.decompressobj(zlib.MAX_WBITS | 32).decompress(data, MAX_DOWNLOAD + 1)
+                data = unpacker.decompress(data, MAX_DOWNLOAD + 1)
             except zlib.error:
-                raise Fault("The server's compressed reply is damaged.", "服务器返回的压缩数据已损坏。") from None
+                raise Fault("The server's compressed reply cannot be read.", "无法解开服务器返回的压缩数据。") from None
+            complete = unpacker.eof
         complete = complete and len(data) <= MAX_DOWNLOAD
         return Download(response.status, response.url, response.headers, data[:MAX_DOWNLOAD], complete)
 
@@ -4817,17 +4831,20 @@ class Workspace:
     def is_own(self, path: str, by_name: bool = False) -> bool:
         """Whether a resolved path is one of ours, is inside one, is a draft or backup of one, or a hard link to one."""
         key = self._key(path)
-        if key.startswith(tuple(self._own)) or re.search(r"[\\/](bridge\.ini|\.env)(\.(tmp-\w+|bak|swp)|~).$", key):
+        if key.startswith(tuple(self._own)) or re.search(r"(bridge\.ini|[\\/.]\.env)(\.(tmp-\w+|bak|swp)|~).$", key):
             return True
         return not by_name and self._identity(path) in self._own_files
 
     def locate(self, path: str, whole_tree: bool = False) -> str:
         """The real path. With `whole_tree`, the link itself if it is one, and only if nothing of ours lies inside."""
         path = unquoted(path)
-        if "\0" in path or len(path) > 4 * KB or (WINDOWS and self._is_odd_on_windows(path)):
-            raise Fault("That is not a usable file name.", "文件名不可用。")
-        joined = os.path.join(self.root, "" if path in ("/", "~") else path)
+        unusable = Fault("That is not a usable file name.", "文件名不可用。")
+        if re.search(r"[\0\ud800-\udfff]", path) or len(path) > 4 * KB or (WINDOWS and self._is_odd_on_windows(path)):
+            raise unusable
+        joined = os.path.join(self.root, re.sub(r"^~(/+|$)|^/$", "", path))
         found = [os.path.realpath(joined)] + [self._unresolved(os.path.normpath(joined))] * whole_tree
+        if os.path.realpath(found[0]) != found[0]:  # At a loop of links, realpath leaves the rest unresolved.
+            raise unusable
         for real in found:
             if not os.path.normcase(os.path.join(real, "")).startswith(os.path.normcase(os.path.join(self.root, ""))):
                 raise Fault(
@@ -4855,6 +4872,8 @@ class Workspace:
     def vacant(self, path: str, overwrite: bool) -> str:
         """A path that may be written, with its folders made."""
         real = self.locate(path)
+        if path.endswith("/"):
+            raise Fault("Name a file; its folders are made as needed.", "请给出文件名，文件夹会自动创建。")
         if os.path.lexists(real):
             self._check_regular(real)
             if not overwrite:
@@ -4862,7 +4881,10 @@ class Workspace:
                 raise Fault(
                     f"{name} exists. Pass overwrite=true to replace it.", f"{name} 已存在。要覆盖请传 overwrite=true。"
                 )
-        os.makedirs(os.path.dirname(real), exist_ok=True)
+        try:
+            os.makedirs(os.path.dirname(real), exist_ok=True)
+        except (FileExistsError, NotADirectoryError):
+            raise Fault("Part of that path is a file, not a folder.", "路径中有一段是文件，不是文件夹。") from None
         return real
 
     def _check_regular(self, real: str) -> None:
@@ -4884,7 +4906,9 @@ class Workspace:
             yield from (entry for entry in found if not (may_hold_own and self.is_own(entry.path, by_name=True)))
 
     def walk(self, folder: str) -> "Iterator[os.DirEntry[str]]":
-        """Breadth first, never through a link."""
+        """Breadth first, never through a link. Of a file, that file alone."""
+        if not os.path.isdir(folder):
+            yield from (entry for entry in self.entries(os.path.dirname(folder)) if entry.path == folder)
         folders = collections.deque([folder])
         while folders:
             with contextlib.suppress(OSError):
@@ -4930,8 +4954,9 @@ def read_file(caller: Caller, path: str, start_line: int = 1, lines: int = 2000,
     with Workspace(caller.world.config).open(path) as file:
         file.seek(min(offset, 2**53))
         skip_lines(file, start_line - 1)
-        start = file.tell()
         data = file.read(MAX_READ)
+        data = re.sub(rb"^[\x80-\xbf]{1,3}", b"", data) if offset else data  # The rest of a character.
+        start = file.tell() - len(data)
         size = os.fstat(file.fileno()).st_size
     *whole, rest = data.split(b"\n", min(lines, MAX_READ))
     if whole and (len(whole) == lines or start + len(data) < size):
@@ -4943,12 +4968,9 @@ def read_file(caller: Caller, path: str, start_line: int = 1, lines: int = 2000,
         text += "\n" * (text[-1:] != "\n") + tr(
             f"[The file goes on: read with {onward}.]", f"[文件未完：用 {onward} 继续读。]"
         )
-    nothing = (
-        tr("(Nothing there: past the end.)", "（已超出文件末尾。）")
-        if size
-        else tr("(The file is empty.)", "（文件为空。）")
-    )
-    return text.lstrip("\ufeff") or nothing
+    if not size:
+        return tr("(The file is empty.)", "（文件为空。）")
+    return text.lstrip("\ufeff") or tr("(Nothing there: past the end.)", "（已超出文件末尾。）")
 
 
 FILE_CHANGES = threading.Lock()  # Two calls at once must not both pass a check, or both edit one old text.
@@ -5058,13 +5080,10 @@ def search_files(caller: Caller, pattern: str = "", content: str = "", path: str
             if (hit or not needle) and not workspace.is_own(entry.path):
                 found.append(workspace.shown(entry.path) + hit)
         if len(found) >= MAX_FOUND or time.monotonic() > give_up:
-            found = [
-                *sorted(found),
-                tr(
-                    "[Stopped early; there may be more. Narrow the search.]", "[已提前停止，可能还有更多。请缩小范围。]"
-                ),
-            ]
-            return "\n".join(found)
+            more = tr(
+                "[Stopped early; there may be more. Narrow the search.]", "[已提前停止，可能还有更多。请缩小范围。]"
+            )
+            return "\n".join([*sorted(found), more])
     return "\n".join(sorted(found)) or tr("Nothing found.", "没有找到。")
 
 
@@ -5097,7 +5116,8 @@ def move_file(caller: Caller, source: str, destination: str, overwrite: bool = F
             raise Fault("The workspace itself cannot be moved.", "不能移动工作区本身。")
         if os.path.isdir(workspace.locate(destination)) or destination.endswith("/"):
             destination = os.path.join(destination, os.path.basename(origin))
-        workspace.locate(destination, whole_tree=True)
+        if workspace.locate(destination, whole_tree=True).startswith(origin + os.sep):
+            raise Fault("A folder cannot be moved into itself.", "不能把文件夹移到它自己里面。")
         target = workspace.vacant(destination, overwrite)
         shutil.move(origin, target)
     return tr("Moved to ", "已移动到 ") + workspace.shown(target)
@@ -5123,6 +5143,7 @@ BROWSER_HEADERS = {
     "Accept-Language": "zh-CN,zh;q=0.9,en;q=0.8",
     "Accept-Encoding": "gzip",
 }
+BYTE_ORDER_MARKS = {codecs.BOM_UTF8: "utf-8-sig", codecs.BOM_UTF16_LE: "utf-16", codecs.BOM_UTF16_BE: "utf-16"}
 VOID_TAGS = frozenset("area base br col embed hr img input link meta source track wbr".split())
 UNSPOKEN_TAGS = frozenset("script style noscript template svg iframe select textarea button".split())
 INLINE_TAGS = frozenset(
@@ -5199,31 +5220,34 @@ def parse_html(page: str, enough_text: int = MAX_DOWNLOAD) -> Tuple[Element, boo
                 room["text"] -= len(data.strip())
 
     builder, give_up = Builder(), time.monotonic() + 10
+    page = re.sub(r"&#\d{10,}", "", page).replace("<![", "<!")  # Both make the parser raise.
     page += " <br>"  # Flushes the last text. close() would too, but takes quadratic time on some broken pages.
     for start in range(0, len(page), 16 * KB):
         unfinished_tag = 0 if stack[-1].tag in ("script", "style") else len(builder.rawdata)
         if min(room.values()) < 0 or unfinished_tag > MB or time.monotonic() > give_up:
             return stack[0], False
-        with contextlib.suppress(AssertionError, NotImplementedError):  # How it reports a bad <![ section.
-            builder.feed(page[start : start + 16 * KB].replace("<![", "<!"))
+        builder.feed(page[start : start + 16 * KB])
     return stack[0], True
 
 
 def decode_page(page: Download) -> str:
-    """The body in the charset that it declares. As in browsers, GB2312 and GBK mean their superset."""
-    declared = re.search(
-        rb"""(?:<meta[^>]{0,200}charset|<\?xml[^>]{0,99}encoding)\s*=["'\s]*([\w-]+)""", page.body[:8192], re.I
-    )
-    charset = page.headers.get_content_charset() or (declared.group(1).decode().lower() if declared else "utf-8")
+    """The body in the charset that it declares, as a browser reads the label. Undeclared, it is UTF-8."""
+    tag = rb"""(?:<meta[^>]{0,200}charset|<\?xml[^>]{0,99}encoding)\s*=["'\s]*(?!utf-?16)([\w-]+)"""
+    declared = re.search(tag, page.body[:8192], re.I)
+    label = page.headers.get_content_charset() or (declared.group(1).decode().lower() if declared else "")
+    marked = next((name for mark, name in BYTE_ORDER_MARKS.items() if page.body.startswith(mark)), None)
+    # Not every codec of Python's is a charset, and some of the others take quadratic time.
+    known = label if re.match(r"utf-?16|big5|cp\d|windows-|iso-|euc|shift|koi8", label) else "utf-8"
+    charset = "gb18030" if "gb" in label else "cp1252" if label in ("iso-8859-1", "latin1") else known
     try:
-        return page.body.decode("gb18030" if "gb" in charset else charset, "replace").lstrip("\ufeff")
+        return page.body.decode(marked or charset, "replace")
     except (LookupError, ValueError):
-        raise Fault(f"The page's charset, {charset[:30]}, is unknown.", f"无法识别网页编码 {charset[:30]}。") from None
+        raise Fault(f"The page's charset, {label[:30]}, is unknown.", f"无法识别网页编码 {label[:30]}。") from None
 
 
 def is_text(page: Download) -> bool:
     kind = page.headers.get_content_type()
-    wide = "16" in (page.headers.get_content_charset() or "")
+    wide = "16" in (page.headers.get_content_charset() or "") or page.body.startswith(tuple(BYTE_ORDER_MARKS))
     return bool(re.search(r"^text/|json|xml|javascript|urlencoded", kind)) and (wide or b"\0" not in page.body[:KB])
 
 
@@ -5265,6 +5289,10 @@ async def fetch_page(caller: Caller, url: str, max_length: int = 8000, start: in
 
 def main_text(page: Download, wanted: int) -> Tuple[str, str, bool]:
     source = decode_page(page)
+    if source.count("\ufffd") > len(source) / 20:
+        raise Fault(
+            "The page is not in the charset that it declares, or UTF-8.", "网页的实际编码与声明不符，也不是 UTF-8。"
+        )
     if "html" not in page.headers.get_content_type() and not re.match(r"\s*<(!doctype )?html", source[:KB], re.I):
         return "", source, True
     root, whole = parse_html(source, wanted + 60_000)  # Menus may come first.
@@ -5418,7 +5446,7 @@ async def search_web(
         raise Fault("The query needs 1 to 499 characters.", "搜索词需要 1 到 499 个字符。")
     engines = [known for known in search_engines(caller.world) if engine in ("auto", known.name)]
     if not engines:
-        raise Fault(f"The engine {engine} is not set up.", f"搜索引擎 {engine} 未配置。")
+        raise Fault(f"No search engine is set up for engine={engine}.", f"没有可用于 engine={engine} 的搜索引擎。")
     hits: Dict[str, Hit] = {}
     insist = all(known.state in Engine.REST_SECONDS for known in engines)  # The network may be back.
     for known in engines:
@@ -5431,17 +5459,16 @@ async def search_web(
         if any(known.state == "empty" for known in engines):
             return tr(f"Nothing found. ({states})", f"没有找到结果。（{states}）")
         raise Fault(f"No engine could be searched. {states}", f"搜索引擎都不可用。{states}")
-    return "\n".join(
-        f"{number}. {one_line(hit.title, 120)}\n{one_line(hit.snippet, 200)}\n{clip(hit.url, 2000)}".replace(
-            "\n\n", "\n"
-        )
-        for number, hit in enumerate(list(hits.values())[:count], 1)
-    )
+    lines = []
+    for number, hit in enumerate(list(hits.values())[:count], 1):
+        lines += [f"{number}. {one_line(hit.title, 120)}", one_line(hit.snippet, 200), one_line(hit.url, 2000)]
+    return "\n".join(filter(None, lines))
 
 
 @builtin("web", "State of the search engines.", "各搜索引擎的状态。", "rare")
 def search_status(caller: Caller) -> str:
-    return "\n".join(engine.status() for engine in search_engines(caller.world))
+    states = "\n".join(engine.status() for engine in search_engines(caller.world))
+    return states or tr("Every search engine is switched off.", "搜索引擎都已关闭。")
 
 
 # ---- Weather ---------------------------------------------------------------------------------------------------------
@@ -5602,17 +5629,18 @@ def parse_time(text: str) -> float:
     import datetime
 
     date = r"(?:(\d{4})[-/年.](\d\d?)[-/月.](\d\d?)日?)?"
-    clock = r"(?:(\d\d?):(\d\d)(?::(\d\d)(?:\.\d+)?)?)?"
+    clock = r"(?:(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))?)?"
     match = re.fullmatch(
         rf"{date}T?\s*{clock}\s*(Z|UTC|(?:UTC)?[+-]\d\d:?\d\d)?", unicodedata.normalize("NFKC", text[:60]).strip(), re.I
     )
     with contextlib.suppress(ValueError, OverflowError, OSError):
         if match and (match.group(1) or match.group(4)):
-            year, month, day, hour, minute, second = (int(part or 0) for part in match.groups()[:6])
+            year, month, day, hour, minute, second = (int(float(part or 0)) for part in match.groups()[:6])
+            fraction = float(match.group(6) or 0) % 1
             offset = match.group(7) and (re.sub(r"[A-Za-z]", "", match.group(7)) or "+0000")
             zone = datetime.datetime.strptime(offset, "%z").tzinfo if offset else None
             if match.group(1):
-                return datetime.datetime(year, month, day, hour, minute, second, tzinfo=zone).timestamp()
+                return datetime.datetime(year, month, day, hour, minute, second, tzinfo=zone).timestamp() + fraction
             moment = datetime.datetime.now(zone).replace(hour=hour, minute=minute, second=second, microsecond=0)
             return (moment + datetime.timedelta(days=moment.timestamp() <= time.time())).timestamp()
     raise Fault("Write the time as 19:30 or 2030-01-31 19:30.", "时间请写成 19:30 或 2030-01-31 19:30。")
@@ -5855,7 +5883,7 @@ UNITS = {
     "volume": "1 l liter litre 升, .001 ml milliliter millilitre 毫升, 1e3 m3 立方米, 3.785411784 gal gallon 加仑",
     "speed": "1 m/s 米每秒 米/秒, 1/3.6 km/h kph kmh 公里每小时 千米每小时 公里/小时, .44704 mph, 1852/3600 kn knot 节",
     "time": "1 s sec second 秒, 60 min minute 分钟, 3600 h hr hour 小时, 86400 d day 天, 604800 week 周 星期",
-    "temperature": "1 c °c celsius 摄氏度 摄氏, 5/9 f °f fahrenheit 华氏度 华氏, 1 k kelvin 开尔文 开",
+    "temperature": "1 c °c celsius 度 摄氏 摄氏度, 5/9 f °f fahrenheit 华氏 华氏度, 1 k kelvin 开 开尔文",
 }
 ABSOLUTE_ZERO = {"c": -273.15, "f": -459.67}
 
@@ -5868,8 +5896,9 @@ def find_unit(name: str) -> Tuple[str, float, float]:
             if wanted in names:
                 top, _, bottom = size.partition("/")
                 return kind, float(top) / float(bottom or 1), ABSOLUTE_ZERO.get(names[0], 0)
-    known = " ".join(unit.split()[1] for units in UNITS.values() for unit in units.split(","))
-    raise Fault(f"The unit {name} is unknown. Known: {known}", f"不认识单位 {name}。可用：{known}")
+    known = [unit.split() for units in UNITS.values() for unit in units.split(",")]
+    en, zh = (" ".join(unit[column] for unit in known) for column in (1, -1))
+    raise Fault(f"The unit {name} is unknown. Known: {en}", f"不认识单位 {name}。可用：{zh}")
 
 
 def spoken_number(value: float) -> str:
@@ -5885,6 +5914,8 @@ def unit_convert(caller: Caller, value: float, from_: str, to: str) -> str:
     (kind, size, zero), (other_kind, other_size, other_zero) = find_unit(from_), find_unit(to)
     if kind != other_kind:
         raise Fault(f"{from_} is {kind} and {to} is {other_kind}.", f"{from_} 和 {to} 不是同一类单位。")
+    if kind == "temperature" and value < zero:
+        raise Fault("That is below absolute zero.", "这个温度低于绝对零度。")
     result = (value - zero) * size / other_size + other_zero
     result = round(result, 9) if kind == "temperature" else result
     if not math.isfinite(result):
@@ -5902,6 +5933,12 @@ def bounded_power(base: Any, exponent: Any) -> Any:
     return base**exponent
 
 
+def round_half_up(value: Any, digits: int = 0) -> Any:
+    """As taught in school. Python's own would take 2.5 to 2, and 2.675 to 2.67."""
+    nudged = value * (1 + 1e-15) if abs(value) < 1e14 else value
+    return round(nudged, max(-300, min(digits, 300)))
+
+
 def evaluate(node: Any) -> Any:
     """The value of a syntax tree of arithmetic. Anything else is a KeyError or a TypeError."""
     operators: Json = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv}
@@ -5917,10 +5954,11 @@ def evaluate(node: Any) -> Any:
     else:
         names = {name: getattr(math, name) for name in MATH_NAMES}
         names.update(abs=abs, min=min, max=max, pow=bounded_power, ln=math.log)
-        names.update(round=lambda x, digits=0: round(x, max(-300, min(digits, 300))))
+        names.update(round=round_half_up)
         names.update(factorial=lambda count: math.factorial(min(count, 1000)))  # 1000! is past the bound already.
         called = kind == "Call" and not node.keywords
         value = names[node.func.id](*map(evaluate, node.args)) if called else names[node.id]
+        value = round(value, 15) if called and node.func.id in ("sin", "cos", "tan") else value  # sin(pi) is 0.
     if type(value) not in (int, float):
         raise ValueError if isinstance(value, complex) else TypeError
     if value.bit_length() > MAX_BITS if isinstance(value, int) else not math.isfinite(value):
@@ -5935,12 +5973,11 @@ def calculate(caller: Caller, expression: str) -> str:
     if len(expression) > 500:
         raise Fault("The expression may have 500 characters.", "算式最多 500 个字符。")
     source = re.sub("[⁰¹²³⁴-⁹]+", r"**\g<0>", expression)
-    source = unicodedata.normalize("NFKC", source).translate(
-        str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**", "π": "pi"})
-    )
-    source = re.sub(r"([\d.]+)%(?!\s*[\w(.+-])", r"(\1/100)", source.lower().strip(" =?\n"))
+    signs = str.maketrans({"×": "*", "÷": "/", "−": "-", "^": "**", "π": "pi"})
+    source = unicodedata.normalize("NFKC", source).translate(signs).lower().strip(" =?\n")
+    source = re.sub(r"([\d.]+)%(?!\s*[\w(.])", r"(\1/100)", source)  # Per cent, unless a divisor follows.
     try:
-        return f"{expression.strip(' =?')} = {spoken_number(evaluate(ast.parse(source, mode='eval').body))}"
+        return f"{expression.strip(' =?＝？')} = {spoken_number(evaluate(ast.parse(source, mode='eval').body))}"
     except ZeroDivisionError:
         raise Fault("That divides by zero.", "不能除以零。") from None
     except (OverflowError, MemoryError):
@@ -5948,7 +5985,7 @@ def calculate(caller: Caller, expression: str) -> str:
     except ValueError:
         raise Fault("That has no real value.", "算式在实数范围内没有意义。") from None
     except (SyntaxError, KeyError, TypeError, AttributeError):
-        names = ", ".join(MATH_NAMES)
+        names = ", ".join([*MATH_NAMES, "abs", "min", "max", "round", "factorial"])
         raise Fault(
             f"Use only numbers, + - * / % ^ ( ) and {names}.", f"只能用数字、+ - * / % ^ ( ) 和 {names}。"
         ) from None
@@ -5990,8 +6027,11 @@ def check_writable(folder: str) -> None:
 
 @builtin("dev", "Check and indent JSON.", "校验并格式化 JSON。")
 def json_format(caller: Caller, input: str) -> str:
+    def refuse(word: str) -> None:
+        raise ValueError(f"{word} is no JSON value")
+
     try:
-        json.loads(input, parse_constant=int, parse_int=len)
+        json.loads(input, parse_constant=refuse, parse_int=len)
     except ValueError as error:
         raise Fault(f"Not JSON: {error}", f"不是有效的 JSON：{error}") from None
     # Token by token, so that every number, escape and repeated key stays exactly as it was written.
@@ -6070,6 +6110,9 @@ REGEX_SECONDS = 2
 MAX_MATCHES = 50
 # A match cannot be interrupted and holds the interpreter's lock, so a risky one runs this in a process of its own.
 REGEX_PROGRAM = f"""import itertools, json, re, sys
+if sys.platform == "linux":
+    import resource
+    resource.setrlimit(resource.RLIMIT_AS, ({256 * MB}, {256 * MB}))
 pattern, text = json.loads(sys.stdin.buffer.read())
 found = itertools.islice(re.finditer(pattern, text), {MAX_MATCHES + 1})
 print(json.dumps([match.regs[:10] for match in found]))"""
@@ -6080,12 +6123,13 @@ async def regex_test(caller: Caller, pattern: str, text: str) -> str:
     try:
         if len(pattern) > 1000:
             raise ValueError("longer than 1000 characters")
-        compiled = re.compile(pattern)
+        compiled = await in_thread(re.compile, pattern)
     except (re.error, ValueError, OverflowError) as error:
         raise Fault(f"The pattern is not valid: {error}", f"正则表达式无效：{error}") from None
     repeats = sum(map(pattern.count, "*+?{"))
     steps = (len(text) + 2) ** min(repeats + 1, 30) * 2 ** pattern.count("|") * len(pattern)
-    if steps < 5_000_000 and not re.search(r"\)\s*[*+{]|#", pattern):  # No repeated group, so `steps` bounds the work.
+    # `steps` bounds the work unless a group or a back-reference is repeated, or a count is huge.
+    if steps < 5_000_000 and not re.search(r"\)\s*[*+{]|#|\\\d|\(\?P=|\d{4}", pattern):
         found = [match.regs[:10] for match in itertools.islice(compiled.finditer(text), MAX_MATCHES + 1)]
     else:
         config, command = caller.world.config, (sys.executable, "-ISc", REGEX_PROGRAM)
@@ -6093,10 +6137,8 @@ async def regex_test(caller: Caller, pattern: str, text: str) -> str:
         if ran.cut or ran.status:
             raise Fault("The pattern takes too long on this text. Simplify it.", "正则表达式耗时太长，请简化。")
         found = from_json(ran.output)
-    lines = [
-        tr(f"{min(len(found), MAX_MATCHES)} match(es)", f"{min(len(found), MAX_MATCHES)} 处匹配")
-        + "+" * (len(found) > MAX_MATCHES)
-    ]
+    count = f"{MAX_MATCHES}+" if len(found) > MAX_MATCHES else len(found)
+    lines = [tr(f"{count} match(es)", f"{count} 处匹配")]
     for spans in found[:MAX_MATCHES]:
         whole, *groups = (None if start < 0 else clip(text[start:end], 200) for start, end in spans)
         lines.append(f"@{spans[0][0]}: {whole}" + (f" {to_json(groups)}" if groups else ""))
@@ -6536,7 +6578,7 @@ async def get_messages(
 ENVELOPE_BYTES = 220  # A reply's JSON around its text or its tools, with an id of up to a hundred bytes.
 FOOTER_BYTES = 140  # The line that says how to get the next page.
 NOTICE_BYTES = 170  # The line about unread mail.
-MAX_HELD_BYTES = 24 * MB
+MAX_HELD_BYTES = 8 * MB  # Or the newest alone, if that is larger.
 MAX_HELD = 500
 # Lets a Chinese query find a tool that is described only in English, and the reverse.
 GLOSSARY = """打开 turn on open, 开灯 turn on light, 关 turn off close, 灯 light, 亮度 brightness, 空调 climate,
@@ -8391,14 +8433,17 @@ h1 { font-size: 1.2rem; margin: 0; }
 h2, h3 { font-size: 1rem; margin: 0; }
 p { margin: 0; white-space: pre-wrap; }
 header, .row { display: flex; flex-wrap: wrap; align-items: center; gap: .5rem; }
-header { padding: 1rem 0 .5rem; }
+header { padding: 1rem 0 .5rem; white-space: nowrap; }
 .grow { flex: 1 1 0; min-width: 0; }
 .soft { color: var(--soft); font-size: .875rem; }
 .good { color: var(--good); }
 .warn { color: var(--warn); }
 .bad { color: var(--bad); }
 nav { display: flex; margin-bottom: 1rem; border-bottom: 1px solid var(--line); }
-nav a { flex: 0 1 7rem; padding: .6rem 0; color: var(--soft); text-align: center; text-decoration: none; }
+nav a {
+  flex: 1 1 auto; max-width: 7rem; padding: .6rem .25rem; color: var(--soft);
+  text-align: center; text-decoration: none; white-space: nowrap;
+}
 nav a[aria-current] { color: var(--accent); font-weight: 600; box-shadow: 0 2px 0 var(--accent); }
 main, .stack, .card, form, dialog[open] { display: grid; grid-template-columns: minmax(0, 1fr); gap: .75rem; }
 .stack:empty { display: none; }
@@ -8419,16 +8464,23 @@ button { cursor: pointer; white-space: nowrap; }
 button:hover { border-color: var(--accent); }
 button[aria-busy] { opacity: .5; cursor: progress; }
 button.primary { border-color: var(--accent); background: var(--accent); color: var(--on-accent); font-weight: 600; }
+button.danger { border-color: var(--bad); background: var(--bad); }
+textarea { resize: vertical; }
+textarea[rows="1"] { resize: none; field-sizing: content; }
+textarea[name=text] { font-family: ui-monospace, Consolas, monospace; }
 :focus-visible { outline: 2px solid var(--accent); outline-offset: 1px; }
 summary { cursor: pointer; }
 pre {
   max-height: 24rem; margin: 0; padding: .6rem; overflow: auto; border-radius: .45rem; background: var(--page);
   font: 12.5px/1.5 ui-monospace, Consolas, monospace; white-space: pre-wrap;
 }
-pre:empty { display: none; }
+pre:empty, p:empty { display: none; }
+.item pre, details pre { margin-top: .4rem; }
+.line { display: block; padding-left: 2ch; text-indent: -2ch; }
+.groups { display: grid; grid-template-columns: repeat(auto-fill, minmax(7.5rem, 1fr)); }
 progress { width: 100%; }
 .plot { display: flex; align-items: flex-end; gap: 1px; height: 5rem; border-bottom: 1px solid var(--line); }
-.plot i { flex: 0 1 .75rem; min-height: 2px; background: currentColor; }
+.plot i { flex: 1 1 0; max-width: 1.5rem; min-height: 2px; background: currentColor; }
 dialog { width: min(34rem, 100vw - 2rem); color: inherit; }
 dialog::backdrop { background: #0008; }
 #toast {
@@ -8436,6 +8488,10 @@ dialog::backdrop { background: #0008; }
   border-radius: .5rem; background: var(--ink); color: var(--page); white-space: pre-wrap;
 }
 #toast:empty { padding: 0; }
+@media (max-width: 30rem) {
+  h1 { font-size: 1.05rem; }
+  header button { padding-inline: .5rem; }
+}
 """
 
 PAGE_SCRIPT = r"""
@@ -8504,15 +8560,15 @@ const button = (label, action) => h("button", label, { type: "button", onclick: 
 const field = (label, control) => h("label.grow", h("span.soft", label), control);
 const input = (name, more) => h("input", { name, autocomplete: "off", autocapitalize: "off", spellcheck: false }, more);
 const choice = (name, values) => h("select", { name }, values.map((value) => h("option", { value }, value)));
-const clock = (time) => new Date(time * 1000).toLocaleString(language, { hour12: false });
+const stamp = (time) => new Date(time * 1000).toLocaleString("sv");  // Swedish writes dates as ISO 8601 does.
+const clock = (time) => stamp(time).slice(5, 16);
+const count = (number, en, zh) => t(`${number} ${en}${number === 1 ? "" : "s"}`, zh.replace("#", number));
 const named = (kind, item) => kind + "/" + encodeURIComponent(item.name);
 
 function form(label, fields, submit) {
-  const complaint = h("pre.bad", { role: "alert" });
+  const complaint = h("p.bad", { role: "alert" });
   const go = h("button.primary", label);
-  const cancel = h("button", t("Close", "关闭"), { type: "button", onclick: () => $("dialog").close() });
   const element = h("form", fields, complaint, h(".row", go));
-  element.inDialog = () => (go.after(cancel), element);
   element.onsubmit = (event) => {
     event.preventDefault();
     complaint.textContent = "";
@@ -8527,7 +8583,10 @@ function dialog(title, label, fields, submit, after) {
     await submit(values);
     if (!after) $("dialog").close();
   };
-  $("dialog").replaceChildren(h("h2", title), form(label, fields, finish).inDialog(), after || "");
+  const leave = after ? t("Close", "关闭") : t("Cancel", "取消");
+  $("dialog").replaceChildren(h("h2", title), form(label, fields, finish), after || "");
+  $("dialog .primary").after(h("button", leave, { type: "button", onclick: () => $("dialog").close() }));
+  $("dialog").ariaLabel = title;
   $("dialog").showModal();
 }
 
@@ -8548,6 +8607,7 @@ function badge(state) {
     pending: ["warn", "Pending", "等待中"], running: ["warn", "Running", "进行中"],
     completed: ["good", "Done", "已完成"],
     cancelled: ["soft", "Cancelled", "已取消"], unread: ["warn", "Unread", "未读"], read: ["soft", "Read", "已读"],
+    reminder: ["soft", "Reminder", "待提醒"],
     recalled: ["soft", "Recalled", "已撤回"], ok: ["good", "OK", "成功"], off: ["soft", "Off", "已停用"],
   }[state] || ["bad", "Error", "出错"];
   return h("span.badge." + tone, t(en, zh));
@@ -8556,7 +8616,12 @@ function badge(state) {
 function removeButton(kind, item) {
   const remove = () => api("DELETE", named(kind, item));
   const title = t(`Remove ${item.name}?`, `删除 ${item.name}？`);
-  return button(t("Remove", "删除"), () => dialog(title, t("Remove", "删除"), [], remove));
+  const warning = t("Its section is taken out of bridge.ini.", "它的配置会从 bridge.ini 中删除。");
+  return button(t("Remove", "删除"), () => {
+    dialog(title, t("Remove", "删除"), h("p.soft", warning), remove);
+    $("dialog .primary").classList.add("danger");
+    $("dialog [type=button]").focus();
+  });
 }
 
 function endpointCard(link) {
@@ -8570,15 +8635,17 @@ function endpointCard(link) {
     field(t("User name, for messages", "用户名（收发消息用）"), input("user", { value: link.user, required: true })),
     field(t("New URL (optional)", "新地址（可不填）"), input("url")),
   ], (values) => api("PATCH", path, values));
-  const expiry = link.expires && new Date(link.expires * 1000).toLocaleDateString(language);
-  const soon = link.expires && link.expires * 1000 < Date.now() + 30 * 864e5;
+  const reconnect = () => api("POST", path + "/reconnect").then(() => t("Reconnecting.", "正在重连。"));
+  const expiry = link.expires && stamp(link.expires).slice(0, 10), daysLeft = (link.expires * 1e3 - Date.now()) / 864e5;
+  const facts = [t("User ", "用户 ") + link.user, count(link.calls, "call", "调用 # 次"),
+    count(link.errors, "error", "出错 # 次")];
   return h("section.card",
     h(".row", h("h2.grow", link.name), badge(link.state)),
     h("p", link.reason),
-    h("p.soft", t(`User ${link.user} · ${link.calls} calls · ${link.errors} errors`,
-      `用户 ${link.user} · 调用 ${link.calls} 次 · 出错 ${link.errors} 次`) + "\n" + link.url,
-      expiry && h(soon ? "span.bad" : "span", t(` · token expires ${expiry}`, ` · 令牌 ${expiry} 到期`))),
-    h(".row", button(t("Test", "测试"), test), button(t("Reconnect", "重连"), () => api("POST", path + "/reconnect")),
+    h(".soft", h("p", facts.join(" · ")), h("p", link.url), expiry && h(daysLeft < 30 ? "p.bad" : "p", daysLeft < 0
+      ? t(`Token expired on ${expiry}`, `令牌已于 ${expiry} 过期`)
+      : t(`Token expires on ${expiry}`, `令牌 ${expiry} 到期`))),
+    h(".row", button(t("Test", "测试"), test), button(t("Reconnect", "重连"), reconnect),
       button(t("Edit", "编辑"), edit), removeButton("endpoints", link)));
 }
 
@@ -8602,14 +8669,15 @@ function endpointsScreen() {
 
 function serversScreen() {
   const list = h(".stack"), outcome = h("pre", { role: "status" });
+  const restart = (server) =>
+    api("POST", named("upstreams", server) + "/restart").then(() => t("Restarting.", "正在重启。"));
   const card = (server) => h("section.card",
     h(".row", h("h2.grow", server.name), badge(server.state)),
-    h("p.soft", `${server.where} · ${server.tools} ${t("tools", "个工具")}`),
+    h("p.soft", `${server.where} · ${count(server.tools, "tool", "# 个工具")}`),
     server.error && h("p.bad", server.error),
     h("details", { hidden: !server.stderr.length }, h("summary.soft", t("Its last output", "最近的输出")),
       h("pre", server.stderr.join("\n"))),
-    h(".row", button(t("Restart", "重启"), () => api("POST", named("upstreams", server) + "/restart")),
-      removeButton("upstreams", server)));
+    h(".row", button(t("Restart", "重启"), () => restart(server)), removeButton("upstreams", server)));
   const placeholder = '{"mcpServers": {"time": {"command": "uvx", "args": ["mcp-server-time"]}}}';
   const text = h("textarea", { name: "text", rows: 6, required: true, spellcheck: false, placeholder });
   const add = form(t("Add", "添加"), field(t("Paste its mcpServers JSON", "粘贴它的 mcpServers JSON"), text),
@@ -8618,7 +8686,7 @@ function serversScreen() {
       outcome.textContent = [...taken.map((section) => t("Added ", "已添加 ") + section), ...notes].join("\n");
       if (taken.length) element.reset();
     });
-  return [[list, h("section.card", h("h2", t("Add an MCP server", "添加 MCP 服务")), add, outcome)],
+  return [[list, h("section.card", h("h2", t("Add an MCP server", "添加 MCP 服务（上游）")), add, outcome)],
     () => draw(list, status.upstreams, (servers) => servers.map(card))];
 }
 
@@ -8631,6 +8699,11 @@ async function tryTool(name, user) {
     const control = values ? choice(key, ["", ...values.map(String)])
       : ["number", "integer"].includes(kind) ? input(key, { type: "number", step: "any" })
       : h("textarea", { name: key, rows: kind === "string" ? 1 : 3, spellcheck: false });
+    control.onkeydown = (event) => {
+      if (event.key !== "Enter" || event.shiftKey || event.isComposing || kind !== "string") return;
+      event.preventDefault();
+      control.form.requestSubmit();
+    };
     control.required = required.includes(key);
     control.placeholder = ["object", "array"].includes(kind) ? "JSON" : schema.default ?? "";
     return field([key + (control.required ? " *" : ""), schema.description].filter(Boolean).join(" · "), control);
@@ -8662,27 +8735,33 @@ function toolsScreen() {
     return (await api("POST", "switch", { ...what, endpoint: who.value })).warning;
   };
   const groupNames = { files: "文件", web: "网页", weather: "天气", system: "系统", dev: "开发", messages: "消息",
-    shell: "执行命令", lan: "访问内网" };
+    shell: "执行命令", lan: "访问内网", custom: "自定义" };
+  const groupName = (group) => t(group, groupNames[group] || group);
+  const place = (tool) => (!tool.on ? t("off", "已关闭") : !tool.listed && t("found on demand", "按需查找"));
   const row = (tool) => h(".item.row",
     h(".grow", who.value && (!tool.builtin || found.groups[tool.group])
       ? checkbox(tool.name, tool.on, (on) => change({ tool: tool.name, on })) : h(tool.on ? "p" : "p.soft", tool.name),
-      h("p.soft", [tool.group, tool.on && !tool.listed && t("behind the search", "需搜索后调用"), tool.description]
-        .filter(Boolean).join(" · "))),
+      h("p.soft", [groupName(tool.group), place(tool), tool.description].filter(Boolean).join(" · "))),
     tool.on && button(t("Try", "试用"), () => tryTool(tool.name, user())));
   const show = () => {
     const { bytes, budget, groups, tools } = found, words = query.value.toLowerCase().split(/\s+/);
     const listed = tools.filter((tool) => tool.listed).length, hidden = tools.filter((tool) => tool.on).length - listed;
-    draw(top, [bytes, budget, groups, listed, hidden], () => [
-      h("label", h("span.soft", t(`${listed} tools listed, ${hidden} behind the search · ${bytes} of ${budget} bytes`,
-        `列出 ${listed} 个，${hidden} 个需搜索 · 已用 ${bytes} / ${budget} 字节`)),
+    const servers = new Map();
+    for (const { builtin, group, on } of tools) {
+      if (who.value && !builtin) servers.set(group, servers.get(group) || on);
+    }
+    draw(top, [bytes, budget, groups, listed, hidden, [...servers]], () => [
+      h("label", h("span.soft", t(`${listed} tools listed, ${hidden} found on demand · ${bytes} of ${budget} bytes`,
+        `列出 ${listed} 个，${hidden} 个按需查找 · 已用 ${bytes} / ${budget} 字节`)),
         h("progress", { max: budget, value: bytes })),
-      h(".row", Object.entries(groups).map(([group, on]) =>
-        checkbox(t(group, groupNames[group]) + "\u2003", on, (on) => change({ group, on }))))]);
-    const text = (tool) => `${tool.name} ${tool.group} ${tool.description}`.toLowerCase();
+      h(".groups",
+        Object.entries(groups).map(([group, on]) => checkbox(groupName(group), on, (on) => change({ group, on }))),
+        [...servers].map(([tool, on]) => checkbox(groupName(tool), on, (on) => change({ tool, on }))))]);
+    const text = (tool) => `${tool.name} ${tool.group} ${groupName(tool.group)} ${tool.description}`.toLowerCase();
     const matching = tools.filter((tool) => words.every((word) => text(tool).includes(word)));
-    draw(list, [matching.slice(0, 150), matching.length, groups], ([shown, count]) => [
-      h("h2", t(`${count} tools`, `${count} 个工具`)), shown.map(row),
-      count > shown.length && h("p.soft", t("Search to see the rest.", "搜索可查看其余工具。"))]);
+    draw(list, [matching.slice(0, 150), matching.length, groups], ([shown, total]) => [
+      h("h2", count(total, "tool", "# 个工具")), shown.map(row),
+      total > shown.length && h("p.soft", t("Search to see the rest.", "搜索可查看其余工具。"))]);
   };
   const update = async () => {
     const now = JSON.stringify([who.value, status.revision]);
@@ -8705,7 +8784,7 @@ function mailScreen() {
     h("p", entry.message), entry.result && h("pre", entry.result));
   const items = (all) => (all.length ? all.map(item).reverse() : h("p.soft", t("Nothing yet.", "暂时没有。")));
   const send = form(t("Send", "发送"), [
-    field(t("To", "收件人"), choice("to", [...others, "all"])),
+    field(t("To", "收件人"), choice("to", [...others, t("all", "所有人")])),
     field(t("Message", "内容"), h("textarea", { name: "content", rows: 2, required: true })),
   ], async (values, element) => {
     const { to, mailbox_full: full } = await api("POST", "mail", values);
@@ -8715,7 +8794,7 @@ function mailScreen() {
   });
   const update = async () => {
     const mail = await api("GET", `mail?user=${encodeURIComponent(who.value)}&outbox=${box.selectedIndex}`);
-    draw(letters, [...mail.messages, ...mail.reminders.map((entry) => ({ ...entry, status: "pending" }))], items);
+    draw(letters, [...mail.messages, ...mail.reminders.map((entry) => ({ ...entry, status: "reminder" }))], items);
     draw(tasks, await api("GET", "tasks"), items);
   };
   who.onchange = box.onchange = refresh;
@@ -8748,7 +8827,7 @@ function logScreen() {
   const update = async () => {
     const from = after, fresh = await api("GET", "log?after=" + from);
     const atEnd = lines.scrollHeight - lines.scrollTop - lines.clientHeight < 30;
-    if (from === after) lines.append(...fresh.lines);
+    if (from === after) lines.append(...fresh.lines.map((line) => h("span.line", line)));
     after = fresh.count;
     while (lines.childNodes.length > 500) lines.firstChild.remove();
     if (atEnd) lines.scrollTop = lines.scrollHeight;
@@ -8761,7 +8840,7 @@ function logScreen() {
 function loginScreen() {
   const secret = field(t("Token", "令牌"), input("token", { type: "password", required: true }));
   const enter = form(t("Enter", "进入"), secret, async ({ token }) => {
-    saved.token = token.trim();
+    saved.token = token.trim().split("?token=").pop();  // The whole link will do.
     await api("GET", "status");
     await show();
   });
@@ -8782,7 +8861,7 @@ async function refresh() {
   try {
     status = await api("GET", "status");
     const counts = `${status.connected}/${status.endpoints}`;
-    summary.textContent = t(`${counts} connected`, `已连接 ${counts}`);
+    summary.textContent = status.endpoints ? t(`${counts} online`, `已连接 ${counts}`) : "";
     troubles = status.problems;
     await refreshScreen();
   } catch (error) {
@@ -8943,6 +9022,7 @@ def prepare_loop() -> None:
             as_fault(error)
 
     asyncio.get_running_loop().set_exception_handler(report)
+    warnings.simplefilter("ignore")  # Python's remarks on a model's regex or sum are not for our console.
     sys.setswitchinterval(0.001)  # A thread that is busy parsing must hand over to the loop promptly.
 
 
