@@ -692,7 +692,10 @@ if sys.platform == "win32":
     SPAWN_OPTIONS: Json = {"creationflags": 0x4 | subprocess.CREATE_NO_WINDOW}  # Suspended until it is in its job.
 
     def try_lock(fd: int) -> None:
-        msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+        try:
+            msvcrt.locking(fd, msvcrt.LK_NBLCK, 1)
+        except OSError:
+            raise BlockingIOError from None
 
     def sync_folder(path: str) -> None:
         """Windows has no such call; NTFS journals a rename."""
@@ -876,7 +879,7 @@ class FileLock:
                 try_lock(self._fd)
                 return
             except OSError as error:
-                taken = isinstance(error, (BlockingIOError, PermissionError))
+                taken = isinstance(error, BlockingIOError)
                 if not taken or time.monotonic() >= give_up:
                     self.close()
                     raise busy(path) if taken else error from None
@@ -2654,17 +2657,21 @@ class WebSocket:
     @classmethod
     async def connect(cls, url: str, network: Network, timeout: float) -> "WebSocket":
         parts = urlsplit(url)
+        host = parts.hostname or ""
+        tls, sock = await in_thread(lambda: (parts.scheme == "wss" and network.tls(), network.connect(parts, timeout)))
         try:
-            return await within(timeout * 2, cls._open(parts, network, timeout))
-        except (OSError, EOFError, UnicodeError, asyncio.LimitOverrunError) as error:
-            raise connection_fault(error, parts.hostname or "") from None
+            return await within(timeout, cls._open(parts, sock, tls or None))
+        except (ConnectionError, EOFError, asyncio.LimitOverrunError):
+            raise Fault(
+                f"{host} hung up during the handshake. Check the port, and whether it is ws:// or wss://.",
+                f"{host} 在握手时断开了连接。请检查端口，以及应该用 ws:// 还是 wss://。",
+                "server",
+            ) from None
+        except (OSError, UnicodeError) as error:
+            raise connection_fault(error, host) from None
 
     @classmethod
-    async def _open(cls, url: SplitResult, network: Network, timeout: float) -> "WebSocket":
-        def dial() -> Tuple[Optional[ssl.SSLContext], socket.socket]:
-            return network.tls() if url.scheme == "wss" else None, network.connect(url, timeout)
-
-        tls, sock = await in_thread(dial)
+    async def _open(cls, url: SplitResult, sock: socket.socket, tls: Optional[ssl.SSLContext]) -> "WebSocket":
         if tls:  # asyncio keeps a buffer of this size for each connection, by default 256 KB. A TLS record is 16 KB.
             cast(Any, asyncio).sslproto.SSLProtocol.max_size = 17 * KB
         reader = PouringReader()
@@ -7453,6 +7460,7 @@ class Link:
         self.socket: Optional[WebSocket] = None
         self.tried = Flag()
         self._retry_at = 0.0
+        self._has_worked = False
         self._wake = Flag()
         self._deaf_checks = self._checks_after(unclean)
         self._task = spawn(self._keep_connected(after))
@@ -7478,6 +7486,8 @@ class Link:
         self.endpoint = endpoint
         if self.session:
             self.session.configure(endpoint, self.ceiling)
+        elif self.fault and self.fault.kind not in ("token", "expired", "replaced"):
+            self._wake.set()  # The change may be the remedy.
 
     def look_again(self) -> None:
         if self.session and self.session.is_outdated():
@@ -7514,16 +7524,17 @@ class Link:
 
     def _fail(self, fault: Fault, backoff: Backoff, worked_for: Optional[float]) -> float:
         fault, settings = explain_refusal(fault, self.endpoint.url), self.hub.config.bridge
-        if (
-            not self.fault or self.fault.kind != fault.kind
-        ):  # A failure that goes on is logged once, to spare the flash.
-            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying.")
+        if fault.kind in ("token", "expired"):
+            delay = jittered(settings.retry_refused)
+        else:
+            delay = backoff.delay(settings, None if fault.kind == "replaced" else worked_for)
+        # A failure that goes on is logged once, to spare the flash.
+        if not self.fault or self.fault.kind != fault.kind:
+            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying in {delay:.0f} s, and from then on.")
             self.since = time.time()
         self.fault = fault
         self.tried.set()
-        if fault.kind in ("token", "expired"):
-            return jittered(settings.retry_refused)
-        return backoff.delay(settings, None if fault.kind == "replaced" else worked_for)
+        return delay
 
     async def _connect_once(self, backoff: Backoff) -> float:
         """Connect and serve until it ends. Gives the time to wait before the next dial."""
@@ -7532,11 +7543,9 @@ class Link:
         socket = self.socket = await WebSocket.connect(self.endpoint.url, hub.network, settings.connect_timeout)
         session = self.session = Session(hub, self.endpoint, VOICE, socket.send)
         session.configure(self.endpoint, self.ceiling)
-        session.on_listed = self._on_listed
+        session.on_listed = self._on_working
         began, calls = time.monotonic(), session.tally.calls
         self._wake.clear()
-        if not self.fault:
-            self._on_working()
         tending = spawn(self._tend(socket, session))
         try:
             closed = await socket.serve(session.receive)
@@ -7560,12 +7569,9 @@ class Link:
         return self._fail(explain_close(closed), backoff, lasted if worked else None)
 
     def _on_working(self) -> None:
-        log.note(f"endpoint {self.endpoint.name}: connected to {url_for_display(self.endpoint.url)}")
-        self.fault, self.since = None, time.time()
-
-    def _on_listed(self) -> None:
-        if self.fault:
-            self._on_working()
+        if self.fault or not self._has_worked:
+            log.note(f"endpoint {self.endpoint.name}: connected to {url_for_display(self.endpoint.url)}")
+            self.fault, self.since, self._has_worked = None, time.time(), True
         self.tried.set()
 
     async def _tend(self, socket: WebSocket, session: Session) -> None:
@@ -7573,7 +7579,7 @@ class Link:
         began = time.monotonic()
         ping_at = began + self.hub.config.bridge.ping_interval
         if await self._wake.wait(min(0.5, ping_at - began)) or not socket.closing:  # The relay refuses after its 101.
-            self._on_listed()
+            self._on_working()
         while not socket.closing:
             if session.heard:
                 self._deaf_checks = []
