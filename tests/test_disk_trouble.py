@@ -1,0 +1,108 @@
+"""A full or read-only disk: a small tmpfs, in a mount namespace of the test's own."""
+
+import contextlib
+import os
+from pathlib import Path
+
+import pytest
+
+from support import fake_server, need, wait_for
+from support.programs import missing
+
+
+class Disk:
+    """Becomes the home folder of all that `home` runs. `path` is the way to it from outside the namespace."""
+
+    def __init__(self, home):
+        self._home, self._point = home, home.cwd / "disk"
+        self._point.mkdir()
+        as_user = bool(os.geteuid())
+        unshare = [need("unshare"), "--mount", *["--map-root-user"] * as_user]
+        if home.run([*unshare, "true"]).code:
+            missing("the right to make mount namespaces")
+        script = 'mount -t tmpfs -o size=256k tmpfs "$0" && echo mounted && exec sleep 600'
+        holder = home.spawn([*unshare, "sh", "-c", script, self._point])
+        holder.wait_output("mounted")
+        self._enter = [need("nsenter"), "-t", holder.pid, "--mount", *["--user", "--preserve-credentials"] * as_user]
+        self.path = Path(f"/proc/{holder.pid}/root{self._point}")
+        home.command = [*self._enter, *home.command, "--home", self._point]
+
+    def fill(self):
+        with contextlib.suppress(OSError), open(self.path / "filler", "wb", buffering=0) as filler:
+            while True:
+                filler.write(bytes(4096))
+
+    def free(self):
+        (self.path / "filler").unlink()
+
+    def make_read_only(self):
+        done = self._home.run([*self._enter, "mount", "-o", "remount,bind,ro", self._point])
+        assert done.code == 0, done.text
+
+
+@pytest.fixture
+def disk(home, cloud):
+    disk = Disk(home)
+    (disk.path / "bridge.ini").write_text(
+        f"[bridge]\nlanguage = en\nlist_wait = 20\n[panel]\nlisten = 127.0.0.1:0\n"
+        f"[endpoint main]\nurl = {cloud.url()}\n[upstream fake]\ncommand = {fake_server()}\n"
+    )
+    return disk
+
+
+@pytest.mark.parametrize(("spoil", "cause"), [(Disk.fill, "No space left"), (Disk.make_read_only, "Read-only")])
+def test_an_edit_fails_clearly_and_leaves_the_file_whole(home, cloud, disk, spoil, cause):
+    before = (disk.path / "bridge.ini").read_bytes()
+    spoil(disk)
+    assert cause in home.cli("add", "second", cloud.url("second"), ok=False).err
+    assert (disk.path / "bridge.ini").read_bytes() == before
+    assert list(disk.path.glob("*.tmp*")) == []
+    assert "main" in home.cli("list").out
+
+
+@pytest.mark.parametrize(("spoil", "cause"), [(Disk.fill, "No space left"), (Disk.make_read_only, "Read-only")])
+def test_the_bridge_starts_and_serves_all_the_same(home, cloud, disk, spoil, cause):
+    spoil(disk)
+    bridge = home.start(wait=False)
+    link = cloud.wait_link()
+    assert link.ok("fake_echo", {"text": "hi"}) == "hi"
+    assert cause in link.fails("add_note", {"content": "cannot be kept"})
+    bridge.wait_output("fake_echo ok")
+    bridge.wait_output("cannot write the log file")
+    assert bridge.stop() == 0
+    assert bridge.output.count("cannot write the log file") == 1
+
+
+def test_a_second_run_is_refused_on_a_read_only_disk(home, cloud, disk):
+    disk.make_read_only()
+    home.start(wait=False)
+    cloud.wait_link()
+    second = home.start(wait=False)
+    second.wait_output("already running")
+    assert second.wait() == 1
+    assert len(cloud.attempts) == 1
+
+
+def test_a_disk_that_fills_up_and_is_freed_is_used_again(home, cloud, disk):
+    bridge = home.start()
+    link = cloud.wait_link()
+    disk.fill()
+    for _ in range(150):
+        link.ok("fake_echo")
+    bridge.wait_output("cannot write the log file")
+    assert "No space left" in home.cli("add", "second", cloud.url("second"), ok=False).err
+    disk.free()
+    link.ok("fake_pid")
+    wait_for(lambda: b"fake_pid ok" in (disk.path / "data/bridge.log").read_bytes(), "the log file to resume")
+    home.cli("add", "second", cloud.url("second"))
+    cloud.wait_link("second")
+
+
+def test_a_bridge_that_started_on_a_full_disk_takes_commands_once_there_is_room(home, cloud, disk):
+    disk.fill()
+    bridge = home.start(wait=False)
+    cloud.wait_link()
+    disk.free()
+    wait_for(lambda: home.cli("status", ok=None).code == 0, "status to find the bridge")
+    home.cli("stop")
+    assert bridge.wait() == 0
