@@ -74,6 +74,8 @@ if __name__ == "__main__" and sys._getframe().f_back is None and {"run", "mcp"} 
 # OpenWrt splits the standard library. These are the parts that we need beyond python3-light.
 OPENWRT_PACKAGES = {
     "_ssl": "python3-openssl",
+    "_codecs_cn": "python3-codecs",
+    "_multibytecodec": "python3-codecs",
     "asyncio": "python3-asyncio",
     "email": "python3-email",
     "logging": "python3-logging",
@@ -190,6 +192,9 @@ class Text:
     def __add__(self, other: "Text") -> "Text":
         return Text(self.en + other.en, self.zh + other.zh)
 
+    def fault(self, kind: str = "") -> "Fault":
+        return Fault(self.en, self.zh, kind)
+
     def pick(self, language: str) -> str:
         return self.zh if language == "zh" else self.en
 
@@ -229,8 +234,13 @@ def as_fault(error: BaseException) -> Fault:
     return Fault(f"Internal error: {error!r}", f"内部错误：{error!r}")
 
 
-# NaN and Infinity are not JSON, and passing them on would break the next reader.
-_decode_json = json.JSONDecoder(parse_constant=lambda _: None).raw_decode
+def finite_or_none(text: str) -> Optional[float]:
+    """NaN and Infinity are not JSON, and passing them on would break the next reader."""
+    number = float(text)
+    return number if math.isfinite(number) else None
+
+
+_decode_json = json.JSONDecoder(parse_constant=finite_or_none, parse_float=finite_or_none).raw_decode
 # json.dumps builds this anew each time, which takes longer than encoding a call does.
 _encode_json = cast(Any, json.encoder).c_make_encoder(
     None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ":", ",", False, False, True
@@ -313,7 +323,7 @@ def nearest(word: str, choices: Iterable[str]) -> Text:
     """A sentence that offers the closest right spelling, if any is close."""
     import difflib
 
-    for match in difflib.get_close_matches(word[:100], list(choices), 1, 0.5):
+    for match in difflib.get_close_matches(word[:100], list(choices), 1, 0.65):
         return Text(f" Did you mean {match}?", f"是不是想写 {match}？")
     return Text("", "")
 
@@ -666,7 +676,7 @@ class Log:
                 if os.path.getsize(self.path) + len(data) > self.max_bytes:
                     os.replace(self.path, self.path + ".1")
             with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(data[-self.max_bytes :])
+                file.write(data[-self.max_bytes :].partition(b"\n")[2] if len(data) > self.max_bytes else data)
             self._file_failed = False
         except OSError as error:
             if not self._file_failed:
@@ -799,8 +809,8 @@ else:
                 return
             for pid in found:
                 with contextlib.suppress(OSError):
-                    if os.getpgid(pid) == pid != os.getpgrp():
-                        os.killpg(pid, signal.SIGKILL)
+                    if os.getpgid(pid) != os.getpgrp():  # Each child has its own session, so the group is ours too.
+                        os.killpg(os.getpgid(pid), signal.SIGKILL)
                     os.kill(pid, signal.SIGKILL)
 
     class ProcessTree:
@@ -868,11 +878,13 @@ class FileLock:
     """A lock between processes, which the system drops when its holder dies."""
 
     def __init__(self, path: str, patience: float = 10) -> None:
+        """`path` is a file, made if need be, or on POSIX a folder, written with a final slash."""
+        flags = os.O_RDONLY if path.endswith("/") else os.O_RDWR | os.O_CREAT
         try:
-            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._fd = os.open(path, flags, 0o600)
         except FileNotFoundError:
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            self._fd = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+            self._fd = os.open(path, flags, 0o600)
         give_up = time.monotonic() + patience
         while True:
             try:
@@ -962,6 +974,7 @@ class Child(asyncio.SubprocessProtocol):
         self.exited = Flag()
         self.drained = Flag()  # It has exited, and its pipes are at their end too.
         self.on_exit: Callable[[], object] = lambda: None
+        self.on_mute: Callable[[], object] = lambda: None  # Its stdout has ended.
 
     async def start(self, command: Union[str, Sequence[str]], folder: str, env: Mapping[str, str]) -> None:
         """Start a list of words as it is, or a string through the system's shell."""
@@ -988,12 +1001,17 @@ class Child(asyncio.SubprocessProtocol):
         self._tree = ProcessTree(self.transport.get_pid(), self._mark)
         for fd in (1, 2):
             pipe: Any = self.transport.get_pipe_transport(fd)
-            limit_reads(pipe)
-            # asyncio would relay each read to `pipe_data_received` a whole turn of the loop later.
-            pipe.get_protocol().data_received = functools.partial(Batch.handle, functools.partial(self._on_output, fd))
+            if not pipe.is_closing():  # asyncio would relay each read to `pipe_data_received` a whole turn later.
+                handler = functools.partial(self._on_output, fd)
+                pipe.get_protocol().data_received = functools.partial(Batch.handle, handler)
+                limit_reads(pipe)
 
     def pipe_data_received(self, fd: int, data: Any) -> None:
         self._on_output(fd, data)
+
+    def pipe_connection_lost(self, fd: int, exc: Optional[Exception]) -> None:
+        if fd == 1:
+            self.on_mute()
 
     def process_exited(self) -> None:
         self.exited.set()
@@ -1114,6 +1132,7 @@ NO_COMMAND = Command(())
 GROUPS = ("files", "web", "weather", "system", "dev", "messages", "shell", "lan")
 OPT_IN_GROUPS = ("shell", "lan")
 ADMIN = "admin"  # The owner, at the panel or the command line.
+HOOKS = ("on_message", "webhook")
 EVERYONE = ("all", "everyone", "所有人", "大家", "全部")
 MIN_MESSAGE_BYTES = 4 * KB  # Room for the tools that are always listed.
 QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
@@ -1391,7 +1410,7 @@ class Ini:
             elif isinstance(error, configparser.MissingSectionHeaderError):
                 cause = Text("a [section] line must come first.", "前面缺少 [段名]。")
             text = place_in("bridge.ini", getattr(error, "lineno", 0) or cast(Any, error).errors[0][0]) + cause
-            raise Fault(text.en, text.zh) from None
+            raise text.fault() from None
         self.sections = {section: dict(parser.items(section)) for section in parser.sections()}
 
     def find(self, kind: str, name: str) -> Optional[str]:
@@ -1441,9 +1460,10 @@ def check_name(name: str) -> str:
 
 
 def check_user(name: str) -> str:
+    name = check_name(name)
     if fold(name) in (ADMIN, *EVERYONE):
         raise Fault(f"The name {name} is reserved. Choose another.", f"{name} 是保留名称，请换一个。")
-    return check_name(name)
+    return name
 
 
 def check_url(url: str, *schemes: str) -> SplitResult:
@@ -1480,6 +1500,8 @@ def check_endpoint_url(url: str) -> str:
         raise Fault(
             "The relay needs a slash before ?token=, as in /mcp/?token=.", "?token= 前面缺少斜杠：/mcp/?token=。"
         )
+    if url.endswith(("...", "…")):
+        raise Fault("The URL is cut short. Copy all of it.", "地址不完整，请完整复制。")
     if " " in url:
         raise Fault(
             "The URL has a space in it. Copy it again, and put comments on lines of their own.",
@@ -1538,10 +1560,16 @@ class Config:
         self._ini = ini or Ini(read_config_file(home, "bridge.ini"))
         self._taken: Dict[Any, str] = {}
         self.sections: Dict[str, Any] = {}
+        # Each endpoint's and agent's user and kinds of hook. One that only lacks a variable still has a mailbox.
+        self.roster: Dict[str, Tuple[str, Words]] = {}
+        self.has_endpoint_sections = any(section.split()[0] == "endpoint" for section in self._ini.sections)
         for name, value in self._dotenv.items():
             SECRETS.add_setting(name, value)
         self.implied = self._implied_endpoints()
         written = {**{kind: {} for kind in SINGLE_SECTIONS}, **self._ini.sections, **self.implied}
+        is_ours = "HA_MCP_URL" in self._ini.text() or self._ini.find("upstream", "ha")
+        if not is_ours and "REPLACE_WITH" not in self._dotenv.get("HA_MCP_URL", "REPLACE_WITH"):  # xiaozhi-mini's .env
+            written["upstream ha"] = {"url": "${HA_MCP_URL}"}
         for section, values in written.items():
             self._load(section, values, earlier.sections if earlier else {})
         if earlier and any(problem.section == "?" for problem in self.problems):
@@ -1554,6 +1582,8 @@ class Config:
         self.servers = self._all(Server)
         self.declared = self._all(Declared)
         self.members: List[Member] = [*self.endpoints, *self.agents]
+        working = {m.section: (m.user, tuple(kind for kind in HOOKS if getattr(m, kind))) for m in self.members}
+        self.roster = {**working, **self.roster, **working}  # Those that work come first, and prevail.
         self.language = self.bridge.language or system_language()
         del self._ini, self._taken
 
@@ -1589,7 +1619,7 @@ class Config:
 
     def _implied_endpoints(self) -> Dict[str, Table]:
         """The sections that MCP_ENDPOINT and XIAOZHI_URL stand for when bridge.ini has no endpoint."""
-        if any(section.split()[0] == "endpoint" for section in self._ini.sections):
+        if self.has_endpoint_sections:
             return {}
         sections, seen = {}, {""}
         for name in sorted({*os.environ, *self._dotenv}):
@@ -1629,6 +1659,9 @@ class Config:
             except Fault as fault:
                 self._report(section, getattr(fault, "key", ""), fault.text)
         if len(self.problems) > before:
+            causes = [problem.cause.en for problem in self.problems[before:]]
+            if isinstance(built, Member) and all(" is not set." in c and not c.startswith("user") for c in causes):
+                self.roster[section] = built.user, tuple(kind for kind in HOOKS if written.get(kind))
             built = earlier.get(section, None if name else built)
             if isinstance(built, Endpoint) and self._taken.setdefault(url_identity(built.url), section) != section:
                 return
@@ -1653,7 +1686,7 @@ class Config:
         if field is None or (field.type == Table) != bool(dot and item):
             choices = [f"{f.name}.{item or 'NAME'}" if f.type == Table else f.name for f in fields.values()]
             unknown = Text("unknown key.", "未知的键。") + nearest(key, choices)
-            raise Fault(unknown.en, unknown.zh)
+            raise unknown.fault()
         if field.type is Command:  # Split first, so that a variable with spaces in it stays one word.
             words = values[name] = tuple(map(self._expand, split_command(text)))
             for option, word in zip(("", *words), words):
@@ -1759,7 +1792,7 @@ class Editor:
     def __init__(self, home: str) -> None:
         self.ini = Ini(read_config_file(home, "bridge.ini"))
         self.config = Config(home, ini=self.ini)
-        self._known = {problem.cause.en for problem in self.config.problems}
+        self._known = collections.Counter(problem.cause.en for problem in self.config.problems)
 
     @classmethod
     @contextlib.contextmanager
@@ -1772,11 +1805,14 @@ class Editor:
                 editor.check()
                 write_atomically(os.path.join(home, "bridge.ini"), [editor.ini.text().encode("utf-8")])
 
-    def check(self) -> None:
-        """Raise the first problem that the changes so far have brought."""
-        for problem in Config(self.config.home, ini=self.ini).problems:
-            if problem.cause.en not in self._known:
-                raise Fault(problem.cause.en, problem.cause.zh)
+    def check(self, excused: str = "\0") -> None:
+        """Raise the first problem that the changes since the last check have brought, unless it says `excused`."""
+        problems = Config(self.config.home, ini=self.ini).problems
+        causes = collections.Counter(problem.cause.en for problem in problems)
+        for problem in problems:
+            if causes[problem.cause.en] > self._known[problem.cause.en] and excused not in problem.cause.en:
+                raise problem.cause.fault()
+        self._known = causes
 
     def endpoint(self, name: str) -> str:
         """The section of an endpoint, by its name or its user."""
@@ -1823,9 +1859,11 @@ class Editor:
         if user:
             self._rename_in_accept_from(section, check_user(user))
             self.ini.update(section, {"user": check_user(user)})
-        if new_name and fold(section) != fold("endpoint" + new_name):
+        if new_name and section != "endpoint " + check_name(new_name):
+            is_respelling = fold(section) == fold("endpoint" + check_name(new_name))
+            renamed = "endpoint " + check_name(new_name) if is_respelling else self._free_section("endpoint", new_name)
             self.ini.update(section, {"user": self.ini.sections[section].get("user") or section.partition(" ")[2]})
-            self.ini.rename(section, self._free_section("endpoint", new_name))
+            self.ini.rename(section, renamed)
 
     def _rename_in_accept_from(self, section: str, user: str) -> None:
         old = fold(self.config.sections[section].user) if section in self.config.sections else ""
@@ -1847,7 +1885,7 @@ class Editor:
     def remove_upstream(self, name: str) -> None:
         section = self.ini.find("upstream", name)
         if section is None:
-            raise Fault(f"No upstream is named {name}.", f"没有名为 {name} 的上游。", "missing")
+            raise Fault(f"bridge.ini has no [upstream {name}].", f"bridge.ini 里没有 [upstream {name}]。", "missing")
         self.ini.remove(section)
 
     def switch_group(self, group: str, on: bool, endpoint: str = "") -> None:
@@ -1869,9 +1907,9 @@ class Editor:
             globs.append(pattern if on else "-" + pattern)
         self.ini.update(section, {"tools": ", ".join(globs)})
 
-    def import_json(self, text: str, language: str) -> Tuple[List[str], List[Text]]:
-        """Add the servers and endpoints of another program's JSON. Gives the sections taken, and notes on the rest."""
-        taken, notes = [], []
+    def import_json(self, text: str, language: str) -> Json:
+        """Add what another program's JSON has. Gives the sections taken, notes on the rest, and how many we had."""
+        taken, notes, known = [], [], 0
         for kind, name, entry in foreign_entries(parse_pasted_json(text)):
             before = self.ini.text(), self.config.implied
             try:
@@ -1880,24 +1918,21 @@ class Editor:
                 else:
                     url = str(entry.get("wss") or entry.get("url") or "")
                     self.add_endpoint(name, url, str(entry.get("username") or ""), language)
-                self.check()
+                    self.check()
                 taken.append(list(self.ini.sections)[-1])
             except Fault as fault:
                 self.ini, self.config.implied = Ini(before[0]), before[1]
                 label = f"{kind} {one_line(name, MAX_NAME)}".strip()
                 notes.append(Text(f"Skipped {label}: ", f"已跳过 {label}：") + fault.text)
-        return taken, notes
+                known += " already " in fault.text.en
+        return {"taken": taken, "notes": notes, "known": known}
 
     def _import_server(self, name: str, entry: Json) -> List[Text]:
         values = server_values(entry)
         self.ini.update(self._free_section("upstream", name), values)
-        unset = [v for v in VARIABLE.findall(" ".join(values.values())) if not self.config.variable(v)]
-        if unset:  # Still taken: it starts as soon as .env has them.
-            problems = Config(self.config.home, ini=self.ini).problems
-            self._known.update(problem.cause.en for problem in problems if " is not set." in problem.cause.en)
-        return [
-            Text(f"{name} needs {v}=... in .env.", f"{name} 需要在 .env 里写 {v}=…。") for v in dict.fromkeys(unset)
-        ]
+        self.check(excused=" is not set.")  # It is still taken, and starts as soon as .env has what it needs.
+        unset = dict.fromkeys(v for v in VARIABLE.findall(" ".join(values.values())) if not self.config.variable(v))
+        return [Text(f"{name} needs {v}=... in .env.", f"{name} 需要在 .env 里写 {v}=…。") for v in unset]
 
 
 MAX_IMPORTED = 500
@@ -1905,11 +1940,11 @@ MAX_IMPORTED = 500
 
 def parse_pasted_json(text: str) -> Any:
     """JSON as people paste it: with comments, trailing commas, curly quotes, a code fence, or no outer braces."""
-    extras = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|```\w*|[\u00a0\u3000\ufeff]', re.S)
+    extras = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|//[^\n]*|/\*.*?(?:\*/|\Z)|```\w*|[\u00a0\u3000\ufeff：，]', re.S)
     commas = re.compile(r'("(?:[^"\\\n]|\\.)*"?)|,(?=\s*(?:[\]}]|\Z))')
 
     def blank(match: "re.Match[str]") -> str:  # Spaces in place of what goes, so that errors keep their column.
-        return match.group(1) or re.sub(r"[^\n]", " ", match.group())
+        return match.group(1) or {"：": ":", "，": ","}.get(match.group()) or re.sub(r"[^\n]", " ", match.group())
 
     errors = []
     for attempt in (text, re.sub("[“”]", '"', text)):
@@ -2059,11 +2094,13 @@ def is_public(address: Address, from_dns: bool = False) -> bool:
 
 def is_local_host(host: str) -> bool:
     """Whether a host is on this machine or its LAN, as far as its spelling tells."""
+    host = host if host.isascii() else host.encode("idna").decode()
     address = parse_address(host)
     if address:
         return not is_public(address)
     name = host.rstrip(".")
-    return "." not in name or name.endswith((".localhost", ".local", ".lan", ".home", ".home.arpa", ".internal"))
+    # A name that ends in a number, or has an escape in it, is an address to some readers.
+    return "." not in name or bool(re.search(r"\.(localhost|local|lan|home|home\.arpa|internal|\d+|0x\w*)$|%", name))
 
 
 def not_public(host: str) -> Unsent:
@@ -2082,7 +2119,12 @@ def connection_fault(error: BaseException, host: str) -> Unsent:
         )
     if not isinstance(error, ssl.SSLError):
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
-        return Unsent(f"Cannot connect to {host}: {cause}.", f"无法连接 {host}：{cause}。", "network")
+        said = "连接被拒绝" if isinstance(error, ConnectionRefusedError) else "超时" if "timed out" in cause else cause
+        return Unsent(
+            f"Cannot connect to {host}: {cause}. Check the address, and that it is running.",
+            f"无法连接 {host}：{said}。请检查地址，以及对方是否在运行。",
+            "network",
+        )
     code, cause = getattr(error, "verify_code", 0), getattr(error, "verify_message", None) or error.reason
     if code in (9, 10):  # Not yet valid; expired.
         now = local_time(time.time())
@@ -2182,7 +2224,11 @@ class Network:
             return self.dial(host, port, timeout, guarded)
         if guarded:  # The proxy does the connecting, so the best that we can judge is our own look-up.
             try:
-                self.resolve(host, port, guarded)
+                answers = self.resolve(host, port, guarded=False)
+                # It may pick any of the addresses. Fake-IP DNS gives private ones for IPv6, so those do not count.
+                judged = [entry for entry in answers if entry[0] == socket.AF_INET] or answers
+                if not all(is_public(ipaddress.ip_address(entry[4][0]), from_dns=True) for entry in judged):
+                    raise not_public(host)
             except Unsent as fault:
                 if fault.kind != "dns":
                     raise
@@ -2195,7 +2241,7 @@ class Network:
 
     @staticmethod
     def resolve(host: str, port: int, guarded: bool) -> List[Any]:
-        if guarded and is_local_host(host.encode("idna").decode() if not host.isascii() else host):
+        if guarded and is_local_host(host):
             raise not_public(host)
         try:
             found = socket.getaddrinfo(host.encode() if host.isascii() else host, port, type=socket.SOCK_STREAM)
@@ -2228,7 +2274,7 @@ class Network:
                 sock.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
                 unless_connected.pop_all()
                 return sock
-        raise connection_fault(failure, host)
+        raise connection_fault(failure, f"{host} port {port}" if ":" in host else f"{host}:{port}")
 
     @staticmethod
     def _is_neighbour(sock: socket.socket) -> bool:
@@ -2374,18 +2420,23 @@ class Http:
         for _ in range(MAX_REDIRECTS + 1):
             with self._exchange(method, check_url(url, "http", "https"), headers, body, timeout, tether) as response:
                 location = response.getheader("Location")
-                if response.status not in (301, 302, 303, 307, 308) or not location:
+                # After a 302 or 303 our POST may have been acted on, and what comes next must not hide that.
+                is_final = self._trusted and method == "POST" and response.status in (302, 303)
+                if is_final or response.status not in (301, 302, 303, 307, 308) or not location:
                     response.url = url
                     yield response
                     return
                 response.read(CHUNK)
+            cookie = response.getheader("Set-Cookie", "").partition(";")[0]
+            if cookie and url_origin(urlsplit(url)) == self._origin and is_plain_header("Cookie", cookie):
+                self.credentials.setdefault("Cookie", cookie)  # Some sites redirect until it is sent back.
             try:
                 url = urljoin(url, quote(location.encode("latin-1", "replace"), safe="!#$%&'()*+,/:;=?@[]~"))
             except ValueError:
                 raise Fault(
                     "The server redirects to something that is no URL.", "服务器重定向到了无效的网址。"
                 ) from None
-            if response.status in ((302, 303) if self._trusted else (301, 302, 303)) and method != "HEAD":
+            if response.status < 307 and not self._trusted and method != "HEAD":
                 method, body = "GET", None
         raise Fault("Too many redirects.", "重定向次数过多。")
 
@@ -2713,11 +2764,12 @@ class WebSocket:
 
     async def ping(self, timeout: float) -> bool:
         """Whether the peer answers. If not, the connection is ended."""
-        self._pong.clear()
-        self.send(os.urandom(4), PING)
-        if not await self._pong.wait(timeout):
-            self.abort("no answer to ping")
-        return self._pong.is_set
+        if not self.closing:
+            self._pong.clear()
+            self.send(os.urandom(4), PING)
+            if not await self._pong.wait(timeout):
+                self.abort("no answer to ping")
+        return not self.closing
 
     def close(self) -> None:
         self.closed_by_us |= not self.closing
@@ -2734,6 +2786,7 @@ class WebSocket:
     def abort(self, why: str) -> None:
         self._why = why
         self.closing = True
+        self._pong.set()  # No one need wait for it any longer.
         with contextlib.suppress(AttributeError):  # A TLS transport that has already lost its connection.
             self._transport.abort()
 
@@ -2806,8 +2859,18 @@ def flatten(result: Json) -> str:
         if bare not in (texts, content) and bare not in texts:
             parsed = [json_or(text, text) for text in texts]
             if structured not in parsed and bare not in parsed and bare != parsed:
-                texts.append(to_json(structured))
+                texts.append(without_media(to_json(structured), content))
     return "\n".join(texts) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
+
+
+def without_media(text: str, content: List[Any]) -> str:
+    """Structured content may repeat the base64 of an image."""
+    for item in map(as_dict, content):
+        body = as_dict(item.get("resource")) or item
+        encoded = body.get("data") or body.get("blob")
+        if isinstance(encoded, str) and len(encoded) > 20:
+            text = text.replace(encoded, "…")
+    return text
 
 
 def describe_item(item: Any) -> str:
@@ -2832,6 +2895,7 @@ class PlainSchema:
     MAPS = ("properties", "patternProperties", "dependentSchemas")
     NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not", "if", "then", "else")
     NESTED += ("propertyNames", "contains", "additionalItems", "unevaluatedProperties")  # type: ignore[assignment]
+    TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
     DROPPED = ("$defs", "definitions", "$schema", "$id", "$ref", "$comment", "x-mcp-header")
 
     def __init__(self, root: Json, level: int) -> None:
@@ -2858,6 +2922,12 @@ class PlainSchema:
             node = node.get(step.replace("~1", "/").replace("~0", "~"))
         return as_dict(node)
 
+    def _is_invalid(self, key: str, value: Any) -> bool:
+        """Some models' APIs refuse every tool if one schema has such a keyword."""
+        if key == "type":
+            return not all(kind in self.TYPES for kind in as_list(value) or [value])
+        return not isinstance(value, list if key in ("enum", "required") else bool if key in self.NESTED else object)
+
     def _node(self, node: Any, trail: Words, depth: int) -> Json:
         self._nodes += 1
         if not isinstance(node, dict) or depth > MAX_SCHEMA_DEPTH:
@@ -2877,9 +2947,11 @@ class PlainSchema:
                 plain[key] = [self._node(item, trail, depth + 1) for item in value]
             elif key in self.NESTED and isinstance(value, dict):
                 plain[key] = self._node(value, trail, depth + 1)
+            elif self._is_invalid(key, value):
+                continue
             elif key == "description":
                 plain[key] = shorten(str(value), self._prose)
-            elif key not in self._dropped and (key != "required" or isinstance(value, list)):
+            elif key not in self._dropped:
                 plain[key] = value
         return plain
 
@@ -3243,7 +3315,7 @@ def refusal(error: Any) -> Fault:
 
 def outcome_unknown(cause: Text) -> Fault:
     text = cause + Text(" The outcome is unknown, and the call was not repeated.", "结果未知，调用没有重试。")
-    return Fault(text.en, text.zh)
+    return text.fault()
 
 
 class Client:
@@ -3298,7 +3370,7 @@ class Client:
         self.loss = self.loss or fault
         self.upstream.wake.set()
         for number in list(self.pending) if fail_pending else ():
-            self.resolve(number, Fault(fault.text.en, fault.text.zh, "cut"))
+            self.resolve(number, fault.text.fault("cut"))
 
     def receive(self, message: Any) -> bool:
         """Act on a message from the server. False if it is not JSON-RPC."""
@@ -3329,7 +3401,7 @@ class Client:
         try:
             self.version = str((await self.ask("initialize", hello)).get("protocolVersion") or LEGACY_VERSIONS[-1])
         except Fault as first:
-            if first.kind not in ("refused", "wrong_door"):
+            if first.kind not in ("refused", "wrong_door", "not_mcp"):
                 raise
             try:
                 await self._discover()
@@ -3374,7 +3446,7 @@ class StdioClient(Client):
         config = self.upstream.world.config
         self._lines = {1: Lines(MAX_MESSAGE), 2: Lines(2 * KB)}
         self._child = Child(self._on_output)
-        self._child.on_exit = lambda: spawn(self._on_exit())
+        self._child.on_exit = self._child.on_mute = lambda: spawn(self._on_end())
         self._out = Batch(self._write)
         env = {"PYTHONIOENCODING": "utf-8", **config.child_env(self.spec.env)}
         await self._child.start(self.spec.command, config.path(self.spec.cwd), env)
@@ -3401,16 +3473,19 @@ class StdioClient(Client):
             elif not (self.receive(json_or(line)) or self.receive(json_or(line.lstrip(codecs.BOM_UTF8)))):
                 self.upstream.note_output(line, on_stdout=True)
 
-    async def _on_exit(self) -> None:
-        self.loss = self.loss or Fault("It has exited.", "进程已退出。")
+    async def _on_end(self) -> None:
+        """It has exited, or closed a pipe, which is as bad."""
+        self.loss = self.loss or Fault("It closed its input or output.", "它关闭了输入或输出。")
+        await self._child.exited.wait(0.5)
         await self._child.drained.wait(0.1)  # Its last answers and its last words may still be in the pipes.
         self._on_output(2, b"\n")
         status = self._child.transport.get_returncode()
-        self.loss = Fault(f"It exited with status {status}.", f"进程已退出，退出码 {status}。")
+        if status is not None:
+            self.loss = Fault(f"It exited with status {status}.", f"进程已退出，退出码 {status}。")
         self.lose(self.loss)
 
     async def close(self) -> None:
-        self._child.on_exit = lambda: None
+        self._child.on_exit = self._child.on_mute = lambda: None
         self.lose(Fault("It was stopped.", "它已被停止。"))
         await self._child.stop(grace=1)
 
@@ -3445,10 +3520,24 @@ def header_parameters(schema: Any) -> Dict[str, Words]:
     return found
 
 
+def is_event_stream(response: "http.client.HTTPResponse") -> bool:
+    return "text/event-stream" in response.getheader("Content-Type", "")
+
+
+def not_mcp(body: bytes) -> Fault:
+    said = one_line(body.decode("utf-8", "replace"), 200) or "-"
+    return Fault(f"The server's answer is not MCP: {said}", f"服务器的回复不是 MCP：{said}", "not_mcp")
+
+
 class HttpClient(Client):
     """Streamable HTTP. Each exchange has a thread, which hands whatever it hears to the loop."""
 
     QUIET_SECONDS = 600  # After this much silence a stream of notifications is opened anew.
+    ADVICE = {
+        401: Text(" Check the token or key.", "请检查令牌或密钥。"),
+        403: Text(" Check the token's rights (Home Assistant needs an admin's).", "请检查令牌权限（HA 需管理员）。"),
+        404: Text(" Check the URL (Home Assistant: add the MCP Server integration).", "请检查网址（HA 需添加集成）。"),
+    }
 
     async def open(self) -> None:
         self._loop = asyncio.get_running_loop()
@@ -3469,7 +3558,7 @@ class HttpClient(Client):
     def _prepare(self, message: Json, extra: Optional[Table] = None) -> Callable[[], None]:
         headers = {**self._headers(), "Content-Type": "application/json", **(extra or {})}
         method, tether = message.get("method"), Tether()
-        if self.version == MODERN_VERSION and method:
+        if method:
             headers["Mcp-Method"] = method
         number = message.get("id", 0) if method else 0
         job = functools.partial(self._exchange, json_bytes(message), headers, number, tether)
@@ -3514,18 +3603,25 @@ class HttpClient(Client):
         except Fault as fault:
             if fault.kind != "cut" or not events.last_id:
                 raise
-        # A cut stream is not a cancellation: ask for the rest of it. The request itself is never sent again.
+        if not self._resume(events, number, timeout, tether):
+            raise Fault("The server ended its reply early.", "服务器提前结束了回复。", "cut")
+
+    def _resume(self, events: EventStream, number: int, timeout: float, tether: Tether) -> bool:
+        """A cut stream is not a cancellation: ask for the rest of it. The request itself is never sent again."""
+        pause = 0.05
         while events.last_id and self.version != MODERN_VERSION and number in self.pending:
-            time.sleep(max(events.retry, 0.05))
+            time.sleep(max(events.retry, pause))
+            before = events.last_id
             try:
                 with self._get(events, timeout, tether) as response:
                     self._check(response, False)
                     if self._read_answer(response, events, number, tether):
-                        return
+                        return True
             except Fault as fault:
                 if fault.kind != "cut":
                     break
-        raise Fault("The server ended its reply early.", "服务器提前结束了回复。", "cut")
+            pause = min(2 * pause, 10) if events.last_id == before else 0.05
+        return False
 
     def _get(self, events: EventStream, timeout: float, tether: Tether) -> Any:
         headers = {
@@ -3539,27 +3635,17 @@ class HttpClient(Client):
         if status < 300:
             return
         body = response.read(CHUNK)
-        if (in_session and (status == 404 or (status == 400 and b"session" in body.lower()))) or (
-            status == 401 and b"SessionExpired" in body
-        ):
+        is_unknown = in_session and (status == 404 or (status == 400 and b"session" in body.lower()))
+        if is_unknown or (status == 401 and b"SessionExpired" in body):
             raise Unsent("The server has forgotten our session.", "服务器已丢失会话。")
         error = as_dict(json_or(body)).get("error")
-        said = one_line(refusal(error).text.en if error else body.decode("utf-8", "replace"), 200)
-        advice = {
-            401: Text(" Check the token or key.", "请检查令牌或密钥。"),
-            403: Text(
-                " Check the token's rights (Home Assistant needs an admin's).", "请检查令牌权限（HA 需要管理员）。"
-            ),
-            404: Text(
-                " Check the URL (Home Assistant: add the MCP Server integration).", "请检查网址（HA 需添加 MCP 集成）。"
-            ),
-        }.get(status, Text("", ""))
-        kind = "wrong_door" if status in (400, 404, 405) else "cut" if status >= 500 else "http"
-        raise Fault(f"HTTP {status}: {said}{advice.en}", f"HTTP {status}：{said} {advice.zh}", kind)
+        said = one_line(refusal(error).text.en if error else body.decode("utf-8", "replace") or response.reason, 200)
+        text = Text(f"HTTP {status}: {said}", f"HTTP {status}：{said} ") + self.ADVICE.get(status, Text("", ""))
+        raise text.fault("wrong_door" if status in (400, 404, 405) else "http" if 400 < status < 500 else "cut")
 
     def _read_answer(self, response: Any, events: EventStream, number: int, tether: Tether) -> bool:
         """Pass on the messages in a response. True once nothing more is owed to request `number`."""
-        if "text/event-stream" in response.getheader("Content-Type", ""):
+        if is_event_stream(response):
             for _, data in events.read(response):
                 if self._pass_on(json_or(data), number):
                     tether.hurry(1)  # Reading to the end lets the connection be reused; the server should end it now.
@@ -3571,15 +3657,17 @@ class HttpClient(Client):
         if len(body) > MAX_MESSAGE:
             raise too_long()
         if number and not response.length and not self._pass_on(json_or(body), number):
-            said = one_line(body.decode("utf-8", "replace"), 200)
-            raise Fault(f"The server's answer is not MCP: {said}", f"服务器的回复不是 MCP：{said}", "wrong_door")
+            raise not_mcp(body)
         return not response.length
 
     def _pass_on(self, message: Any, number: int) -> bool:
         """Hand a message to the loop. True if it answers request `number`."""
+        replies = [reply for reply in map(as_dict, as_list(message) or [message]) if {"result", "error"} & set(reply)]
+        for reply in replies:
+            if number and reply.get("id") is None and reply.get("error"):  # In this exchange, it can mean no other.
+                reply["id"] = number
         tell_loop(self._loop, self.receive, message)
-        replies = map(as_dict, as_list(message) or [message])
-        return any(str(reply.get("id")) == str(number) and "method" not in reply for reply in replies)
+        return any(str(reply.get("id")) == str(number) for reply in replies)
 
     async def confirm(self, notification: Json) -> None:
         await in_thread(self._prepare(notification))
@@ -3607,7 +3695,7 @@ class HttpClient(Client):
             try:
                 with self._get(events, self.QUIET_SECONDS, self._stream) as response:
                     self._check(response, has_worked and bool(self._session))
-                    if "text/event-stream" not in response.getheader("Content-Type", ""):
+                    if not is_event_stream(response):
                         return
                     if has_worked:
                         tell_loop(self._loop, self.upstream.list_again)
@@ -3651,6 +3739,8 @@ class SseClient(HttpClient):
         try:
             with self._get(events, self.QUIET_SECONDS, self._stream) as response:
                 self._check(response, False)
+                if not is_event_stream(response):
+                    raise not_mcp(response.read(CHUNK))
                 for name, data in events.read(response):
                     if name == "endpoint":
                         tell_loop(self._loop, settle, announced, urljoin(response.url, data.decode().strip()))
@@ -3724,13 +3814,16 @@ class Forward:
         if isinstance(outcome, dict):
             if outcome.get("resultType") == "input_required":
                 self._continue(outcome)
-            else:
+            elif isinstance(outcome.get("content") or [], list):
                 self.end(outcome)
+            else:  # Not MCP, but clear enough.
+                content = outcome["content"]
+                self.end({**outcome, **(text_result(content) if isinstance(content, str) else {"content": [content]})})
         elif isinstance(outcome, Unsent) and self.rounds == 0:
             self.rounds += 1
             self.tool.upstream.submit(self)
         else:
-            self.fail(outcome_unknown(outcome.text) if outcome.kind == "cut" else outcome)
+            self.fail(outcome_unknown(outcome.text) if outcome.kind in ("cut", "not_mcp") else outcome)
 
     def _continue(self, asked: Json) -> None:
         """The stateless revision's way of asking back. There is no one to ask, so we decline, and let it go on."""
@@ -3831,7 +3924,7 @@ class Upstream:
     def _on_timeout(self, forward: Forward) -> None:
         seconds = self.spec.timeout
         cause = Text(f"Timed out after {seconds:g} s, and was cancelled.", f"{seconds:g} 秒内没有完成，已超时取消。")
-        forward.cancel(outcome_unknown(cause) if forward.client else Fault(cause.en, cause.zh))
+        forward.cancel(outcome_unknown(cause) if forward.client else cause.fault())
         self.list_again()  # If it cannot answer that either, it hangs, and is restarted.
 
     async def _supervise(self, after: "Optional[asyncio.Future[None]]") -> None:
@@ -3880,8 +3973,8 @@ class Upstream:
                 await client.handshake()
                 break
             except Fault as fault:
-                first = first or fault
-                if fault.kind != "wrong_door":
+                first = fault if fault.kind == "http" else first or fault
+                if fault.kind not in ("wrong_door", "not_mcp"):
                     raise first from None
         else:
             raise cast(Fault, first)
@@ -3983,16 +4076,20 @@ def upstream_prefix(spec: Server) -> str:
 
 
 def name_tools(upstream: Upstream, servers: Sequence[Server], taken: Mapping[str, Tool]) -> Iterator[UpstreamTool]:
-    """An upstream's tools under names that depend on the config alone, not on which other servers happen to be up."""
-    prefix = upstream_prefix(upstream.spec)
-    others = [upstream_prefix(server) for server in servers if server.name != upstream.spec.name]
-    rivals = tuple(other for other in others if other and other.startswith(prefix))
-    exact = {definition["name"] for definition, _ in upstream.definitions}
+    """An upstream's tools under names that depend on the config alone, not on which other servers happen to be up.
+
+    A plain name belongs to the server with the longest prefix that it has and, among equals, to the first.
+    """
+    prefix, prefixes = upstream_prefix(upstream.spec), [upstream_prefix(server) for server in servers]
+    place = [server.name for server in servers].index(upstream.spec.name)
+    longer = (other for other in prefixes if other != prefix and other.startswith(prefix))
+    rivals = (*longer, *[prefix] * (prefix in prefixes[:place]))
+    plains = collections.Counter(ascii_name(definition["name"]) for definition, _ in upstream.definitions)
     for definition, header_paths in upstream.definitions:
         original = definition["name"]
         plain = ascii_name(original)
         name = prefix + plain
-        lossy = not original.isascii() or len(name) > MAX_TOOL_NAME or (plain != original and plain in exact)
+        lossy = not original.isascii() or len(name) > MAX_TOOL_NAME or (plain != original and plains[plain] > 1)
         if lossy or name in taken or name in RECIPES or name.startswith(rivals):
             name = hashed_name(name, f"{upstream.spec.name}/{original}")
         yield UpstreamTool(name, upstream, definition, header_paths)
@@ -4143,6 +4240,7 @@ class Person(NamedTuple):
     name: str
     section: str  # In bridge.ini; empty for the owner and for agents that have named themselves.
     label: str = ""
+    hooks: Words = ()
 
     @property
     def box(self) -> str:
@@ -4164,6 +4262,7 @@ class PostOffice:
     def __init__(self, config: Config) -> None:
         self.journal = Journal(os.path.join(config.data, "post.jsonl"))
         self.on_change: Callable[[], None] = lambda: None
+        self.is_bridge = False  # Only `run` knows for sure which endpoints the variables supply.
         self.people: Dict[str, Person] = {}  # By folded name. Replaced, never changed, so the loop may read it.
         self._config = config
         self._basis: object = None
@@ -4176,8 +4275,8 @@ class PostOffice:
     async def configure(self, config: Config) -> None:
         """Take a new config, and record renames while both names are known."""
         self._config = config
-        if file_stamp(self.journal.path):
-            await self.run(self._record_renames)
+        if file_stamp(self.journal.path) or (self.is_bridge and config.implied):
+            await self.run(self._record_config)
         else:
             self._update_people()
 
@@ -4237,16 +4336,19 @@ class PostOffice:
     def _update_people(self) -> None:
         """Give each user a mailbox: the one of their section, else one that bears their name, else a new one."""
         config, rows = self._config, self.journal.rows("users")
-        basis = config, self.journal.revisions["users"]
+        basis = config, self.journal.revisions["users"], self.journal.revisions["implied"]
         if basis == self._basis:
             return
+        # An agent's process may lack the variables that `run` was given, and must still know the same people.
+        implied = {} if self.is_bridge or config.has_endpoint_sections else self.journal.rows("implied")
+        roster = {**{section: (row["user"], ()) for section, row in implied.items()}, **config.roster}
         by_section = {row["section"]: key for key, row in rows.items()}
-        kept = {by_section[member.section] for member in config.members if member.section in by_section}
+        kept = {by_section[section] for section in roster if section in by_section}
         by_name = {fold(row["name"]): key for key, row in rows.items() if key not in kept}
         people = {ADMIN: Person(ADMIN, ADMIN, "")}
-        for member in config.members:
-            key = by_section.get(member.section) or by_name.get(fold(member.user)) or self._new_id(member.section)
-            people[fold(member.user)] = Person(key, member.user, member.section, rows.get(key, {}).get("label", ""))
+        for section, (user, hooks) in roster.items():
+            key = by_section.get(section) or by_name.get(fold(user)) or self._new_id(section)
+            people.setdefault(fold(user), Person(key, user, section, rows.get(key, {}).get("label", ""), hooks))
         for name, key in by_name.items():
             if rows[key].get("registered"):
                 people.setdefault(name, Person(key, rows[key]["name"], "", rows[key].get("label", "")))
@@ -4263,8 +4365,13 @@ class PostOffice:
         }
         return [("put", "users", key, row) for key, row in wanted.items() if key != ADMIN and rows.get(key) != row]
 
-    def _record_renames(self) -> None:
-        self.journal.commit(self._enrol(*(p for p in self.people.values() if p.id in self.journal.rows("users"))))
+    def _record_config(self) -> None:
+        changes = self._enrol(*(person for person in self.people.values() if person.id in self.journal.rows("users")))
+        if self.is_bridge:
+            recorded, implied = self.journal.rows("implied"), self._config.implied
+            changes += [("del", "implied", section, None) for section in recorded if section not in implied]
+            changes += [("put", "implied", new, {"user": new.split()[1]}) for new in implied if new not in recorded]
+        self.journal.commit(changes)
 
     def person(self, name: str) -> Person:
         person = self.people.get(fold(name))
@@ -4328,7 +4435,7 @@ class PostOffice:
         excess = max(0, len(box) + 1 - self._config.bridge.mailbox_size)
         dropped = list(itertools.islice((name for name, row in box.items() if row.get("read")), excess))
         changes: List[Change] = [("del", "box/" + key, name, None) for name in dropped]
-        for name, kind in itertools.product(dropped, ("on_message", "webhook")):
+        for name, kind in itertools.product(dropped, HOOKS):
             if f"{key}/{kind}/{name}" in self.journal.rows("hooks"):
                 changes.append(("del", "hooks", f"{key}/{kind}/{name}", None))
         return changes if len(dropped) == excess else None
@@ -4337,15 +4444,12 @@ class PostOffice:
         """Put a letter into mailboxes, in one transaction with `also`. Those that must refuse when full ask first."""
         number = self.journal.rows("counters").get("mail", {}).get("last", 0) + 1
         changes = [*also, ("put", "counters", "mail", {"last": number})]
-        sections = {person.id: person.section for person in self.people.values()}
         for key in keys:
             changes += self._make_room(key) or []
             changes.append(("put", "box/" + key, letter["id"], {**letter, "to": key, "seq": number}))
-            member = self._config.sections.get(sections.get(key, ""))
-            for kind in ("on_message", "webhook"):
-                if getattr(member, kind, None):
-                    hook = {"to": key, "kind": kind, "message": letter["id"]}
-                    changes.append(("put", "hooks", f"{key}/{kind}/{letter['id']}", hook))
+            for kind in next((person.hooks for person in self.people.values() if person.id == key), ()):
+                hook = {"to": key, "kind": kind, "message": letter["id"]}
+                changes.append(("put", "hooks", f"{key}/{kind}/{letter['id']}", hook))
         self.journal.commit(changes)
 
     def _with_room(self, people: Sequence[Person]) -> List[Person]:
@@ -4741,7 +4845,7 @@ class Courier:
         if kind == "webhook":
             site, headers = Http(self._world.network, member.webhook), {"Content-Type": "application/json"}
             status = (await download(site, "POST", headers, payload, self.HOOK_SECONDS)).status
-            failure = f"HTTP {status}" if status >= 300 else ""
+            failure = f"HTTP {status}" if status > 303 else ""
         else:
             env = config.child_env(member.env)
             ran = await run_program(member.on_message, config.home, env, self.HOOK_SECONDS, payload.decode() + "\n")
@@ -4960,7 +5064,7 @@ def skip_lines(file: BinaryIO, count: int) -> None:
 def read_file(caller: Caller, path: str, start_line: int = 1, lines: int = 2000, offset: int = 0) -> str:
     with Workspace(caller.world.config).open(path) as file:
         file.seek(min(offset, 2**53))
-        skip_lines(file, start_line - 1)
+        skip_lines(file, min(start_line - 1, sys.maxsize))
         data = file.read(MAX_READ)
         data = re.sub(rb"^[\x80-\xbf]{1,3}", b"", data) if offset else data  # The rest of a character.
         start = file.tell() - len(data)
@@ -5069,12 +5173,13 @@ def list_directory(caller: Caller, path: str = ".", offset: int = 0) -> str:
     "blocks",
 )
 def search_files(caller: Caller, pattern: str = "", content: str = "", path: str = ".") -> str:
-    if not (pattern or content) or pattern.count("*") > 4 or len(pattern + content) > 1000:
+    if not (pattern or content) or pattern.replace("**/", "").count("*") > 3 or len(pattern + content) > 1000:
         raise Fault(
-            "Give a short pattern (at most four *), content, or both.", "请给出简短的 pattern（最多四个 *）或 content。"
+            "Give a short pattern (at most three *), content, or both.",
+            "请给出简短的 pattern（最多三个 *）或 content。",
         )
     workspace = Workspace(caller.world.config)
-    pattern = re.sub(r"^(\*\*/)+", "", pattern)
+    pattern = re.sub(r"\*+", "*", pattern.replace("**/", ""))
     matches = re.compile(fnmatch.translate(pattern if re.search(r"[*?]", pattern) else f"*{pattern}*"), re.I).match
     needle, give_up = content.encode("utf-8", "replace").lower(), time.monotonic() + SEARCH_SECONDS
     found: List[str] = []
@@ -5104,9 +5209,14 @@ def first_hit(file: BinaryIO, needle: bytes, give_up: float) -> str:
         window += chunk
         at = window.lower().find(needle)
         if at >= 0:
-            before, after = window[max(0, at - 120) : at].split(b"\n")[-1], window[at : at + 240].split(b"\n")[0]
             line += window.count(b"\n", 0, at)
-            return f":{line}: " + (before + after).decode("utf-8", "ignore").strip()
+            place = file.tell() - len(window) + at
+            start = file.seek(max(0, place - 2 * KB))
+            around = file.read(4 * KB)
+            text = around[: place - start].split(b"\n")[-1] + around[place - start :].split(b"\n")[0]
+            shown = SECRETS.hide(text.decode("utf-8", "ignore"))  # Before it is cut, or a secret could be missed.
+            middle = max(0, shown.lower().find(needle.decode("utf-8", "ignore").lower()))
+            return f":{line}: " + shown[max(0, middle - 60) : middle + 160].strip()
         line += window.count(b"\n", 0, -len(needle))
         window = window[-len(needle) :]
     return ""
@@ -5388,7 +5498,7 @@ class Engine:
         return hits
 
     async def _ask(self, caller: Caller, query: str) -> Download:
-        headers = {**BROWSER_HEADERS, **({"Cookie": self._cookie} if self._cookie else {})}
+        headers = dict(BROWSER_HEADERS)
         if self.name == "duckduckgo":
             headers.update({"Referer": self.url, "Sec-Fetch-Mode": "navigate"})
             headers["Content-Type"] = "application/x-www-form-urlencoded"
@@ -5396,9 +5506,13 @@ class Engine:
             return await download(site_for(caller, self.url, True), "POST", headers, form, 4)
         url = re.sub(r"(/search)?/*$", "/search", self.url, count=1) if self.name == "searxng" else self.url
         extra = {"searxng": {"format": "json"}, "360": {"pn": "1"}}.get(self.name, {})
-        page = await download(site_for(caller, with_query(url, q=query, **extra), True), headers=headers, timeout=6)
-        if self.name == "360":
-            self._cookie = page.headers.get("Set-Cookie", self._cookie).partition(";")[0]
+        site = site_for(caller, with_query(url, q=query, **extra), True)
+        page = await download(
+            site, headers={**headers, **({"Cookie": self._cookie} if self._cookie else {})}, timeout=6
+        )
+        if self.name == "360":  # It blocks sooner those who come without its cookie.
+            offered = page.headers.get("Set-Cookie") or site.credentials.get("Cookie", self._cookie)
+            self._cookie = offered.partition(";")[0] if is_plain_header("Cookie", offered) else ""
         return page
 
     def _read(self, page: Download, query: str) -> Tuple[str, List[Hit]]:
@@ -5409,7 +5523,8 @@ class Engine:
         source = decode_page(page)
         hits = [hit for hit in self._hits(source) if hit.title and hit.url]
         if not hits:
-            return "blocked" if not source.strip() or re.search(self.BLOCK_PAGE, source, re.I) else "empty", []
+            is_block_page = re.search(self.BLOCK_PAGE, source.replace(f"<title>{query}", ""), re.I)
+            return "blocked" if is_block_page or not source.strip() else "empty", []
         if self.name == "bing":  # It fobs programs off with results that match one word of the query, or none.
             terms = search_terms(query)
             hits = [hit for hit in hits if sum(term in " ".join(hit).lower() for term in terms) >= min(2, len(terms))]
@@ -5417,7 +5532,10 @@ class Engine:
 
     def _hits(self, source: str) -> Iterator[Hit]:
         if self.name == "searxng":
-            for entry in map(as_dict, as_list(as_dict(json_or(source)).get("results"))):
+            results = as_dict(json_or(source)).get("results")
+            if results is None:
+                raise Fault("its answer is not SearXNG's JSON", "返回的不是 SearXNG 的 JSON")
+            for entry in map(as_dict, as_list(results)):
                 title, url, snippet = (str(entry.get(key) or "") for key in ("title", "url", "content"))
                 yield Hit(title, real_link(url), snippet)
             return
@@ -5431,6 +5549,9 @@ class Engine:
 
 def with_query(url: str, **values: Any) -> str:
     return url + ("&" if "?" in url else "?") + urlencode(values, errors="replace")
+
+
+NO_ENGINES = Text("Every search engine is switched off.", "搜索引擎都已关闭。")
 
 
 def search_engines(world: World) -> List[Engine]:
@@ -5453,7 +5574,8 @@ async def search_web(
         raise Fault("The query needs 1 to 499 characters.", "搜索词需要 1 到 499 个字符。")
     engines = [known for known in search_engines(caller.world) if engine in ("auto", known.name)]
     if not engines:
-        raise Fault(f"No search engine is set up for engine={engine}.", f"没有可用于 engine={engine} 的搜索引擎。")
+        named = Text(f"The engine {engine} is not set up.", f"搜索引擎 {engine} 未配置。")
+        raise (NO_ENGINES if engine == "auto" else named).fault()
     hits: Dict[str, Hit] = {}
     insist = all(known.state in Engine.REST_SECONDS for known in engines)  # The network may be back.
     for known in engines:
@@ -5475,7 +5597,7 @@ async def search_web(
 @builtin("web", "State of the search engines.", "各搜索引擎的状态。", "rare")
 def search_status(caller: Caller) -> str:
     states = "\n".join(engine.status() for engine in search_engines(caller.world))
-    return states or tr("Every search engine is switched off.", "搜索引擎都已关闭。")
+    return states or str(NO_ENGINES)
 
 
 # ---- Weather ---------------------------------------------------------------------------------------------------------
@@ -5514,11 +5636,11 @@ async def find_place(caller: Caller, city: str) -> Json:
         latitude, longitude = map(float, city.split(","))
         return {"name": city, "latitude": latitude, "longitude": longitude}
     name, _, region = (part.strip() for part in city.partition(","))
-    split = re.fullmatch(rf"(?:中国)?({PROVINCES})(?:省|市|\w{{0,3}}自治区)?\s*((?!市$)\w{{2,}})", name)
-    if split:
-        region, name = split.groups()
-    stem = re.sub(r"(?<=..)[市县区]$", "", name)
-    names = [name, name.replace(" ", "")] if name.isascii() else [name, stem, stem + "市"]
+    name = re.sub(r"^中国(?=..)", "", name)
+    split = re.fullmatch(rf"({PROVINCES})(?:省|市|\w{{0,3}}自治区)?\s*((?!市$)\w{{2,}})", name)
+    region, name = split.groups() if split else (re.sub(rf"({PROVINCES}).*", r"\1", region), name)
+    stem = re.sub(r"(?<=..)(市.*|[县区]| city| shi)$", "", name, count=1, flags=re.I)
+    names = [name, stem, stem.replace(" ", "") if name.isascii() else stem + "市"]
     language = "en" if name.isascii() else "zh"  # It also chooses the index that is searched.
     url = caller.world.config.services.geocoding
     asked = (ask_service(caller, url, name=form, language=language, count=20) for form in dict.fromkeys(names))
@@ -5533,7 +5655,7 @@ async def find_place(caller: Caller, city: str) -> Json:
     def rank(place: Json) -> Tuple[bool, int, float]:
         code, found = place.get("feature_code"), re.sub(r"[市县区'’]", "", fold(str(place.get("name"))))
         seat = PLACE_RANKS.index(code) if code in PLACE_RANKS else len(PLACE_RANKS)
-        return found != re.sub(r"[市县区'’]", "", fold(stem)), seat, -(place.get("population") or 0)
+        return found not in (fold(name), re.sub(r"[市县区'’]", "", fold(stem))), seat, -(place.get("population") or 0)
 
     return min(places, key=rank)
 
@@ -6206,7 +6328,7 @@ def port_check(caller: Caller, host: str, port: int, timeout: int = 3000) -> str
     except Unsent as fault:
         if fault.kind != "network":
             raise
-        return tr(f"Port {port} is closed. {fault}", f"端口 {port} 不通。{fault}")
+        return tr(f"Port {port} of {name} is closed, or does not answer.", f"{name} 的端口 {port} 不通。")
     return tr(f"Port {port} of {name} is open.", f"{name} 的端口 {port} 是开放的。")
 
 
@@ -6612,8 +6734,8 @@ def selects(globs: Words, tool: Tool) -> bool:
 def is_offered(tool: Tool, member: Member, door: str) -> bool:
     if tool.group == OWN:
         return door != AGENT
-    globs = ("messages", *member.tools) if isinstance(member, Agent) else member.tools
-    return selects(globs, tool) and (not isinstance(tool, Builtin) or member.allows(tool.group))
+    implied = ("*" if tool.pinned else "-*",) if isinstance(member, Agent) else ()
+    return selects(implied + member.tools, tool) and (not isinstance(tool, Builtin) or member.allows(tool.group))
 
 
 class Catalog:
@@ -6856,6 +6978,7 @@ class Session(Caller):
         self._catalog: Tuple[int, Optional[Member], Catalog] = (-1, None, Catalog(()))
         self._listing: Tuple[object, bytes] = (None, b"")
         self._subscription: Any = None
+        self._may_announce = True  # A stateless client has to subscribe first.
         self.configure(member)
 
     def configure(self, member: Member, ceiling: int = MAX_MESSAGE) -> None:
@@ -6917,6 +7040,8 @@ class Session(Caller):
 
     def announce_change(self) -> bool:
         """Say that the list is out of date, if it is and that has not been said."""
+        if not (self._may_announce or self._subscription is not None):
+            return False
         if not self.is_outdated() or self.announced == hash(self.listing()):
             return False
         self.announced = hash(self.listing())
@@ -6936,6 +7061,7 @@ class Session(Caller):
     def _answer_list(self, request_id: Any, modern: bool) -> None:
         body = self.listing()
         self.listed = self.announced = hash(body)
+        self._may_announce = not modern
         self._reply(request_id, body[:-1] + b',"ttlMs":0,"cacheScope":"private"}' if modern else body, modern)
         self.on_listed()
 
@@ -7089,7 +7215,7 @@ class Session(Caller):
         elif len(self.catalog().tools) < 300:
             text += nearest(name, self.catalog().tools)
         if request.name == "call_tool":
-            request.finish(error_result(Fault(text.en, text.zh)))
+            request.finish(error_result(text.fault()))
             return
         self._count(request, name, "unknown")
         raise RpcError(INVALID_PARAMS, str(text))
@@ -7424,7 +7550,7 @@ def explain_refusal(fault: Fault, url: str) -> Fault:
         kind, text = "expired", Text(f" It expired on {day}.", f"它已于 {day} 过期。") + text
     elif issued and issued > time.time() + 86400:
         text += Text(" This machine's clock also looks wrong.", "另外，本机时钟似乎不对。")
-    return Fault((fault.text + text).en, (fault.text + text).zh, kind)
+    return (fault.text + text).fault(kind)
 
 
 def explain_close(closed: Closed) -> Fault:
@@ -7483,6 +7609,7 @@ class Link:
     def update(self, endpoint: Endpoint) -> None:
         if endpoint.max_message_bytes != self.endpoint.max_message_bytes:
             self.ceiling = MAX_MESSAGE
+        self.hub.tallies[endpoint.section] = self.hub.tallies.pop(self.endpoint.section, Tally())
         self.endpoint = endpoint
         if self.session:
             self.session.configure(endpoint, self.ceiling)
@@ -7530,7 +7657,7 @@ class Link:
             delay = backoff.delay(settings, None if fault.kind == "replaced" else worked_for)
         # A failure that goes on is logged once, to spare the flash.
         if not self.fault or self.fault.kind != fault.kind:
-            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying in {delay:.0f} s, and from then on.")
+            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying{f' in {delay:.0f} s' * (delay > 5)}.")
             self.since = time.time()
         self.fault = fault
         self.tried.set()
@@ -7578,7 +7705,8 @@ class Link:
         """Ping, and reconnect when the peer's tool list is out of date or it may be deaf."""
         began = time.monotonic()
         ping_at = began + self.hub.config.bridge.ping_interval
-        if await self._wake.wait(min(0.5, ping_at - began)) or not socket.closing:  # The relay refuses after its 101.
+        await self._wake.wait(min(0.5, ping_at - began))  # The relay refuses a token only after its 101.
+        if not socket.closing:
             self._on_working()
         while not socket.closing:
             if session.heard:
@@ -7617,6 +7745,7 @@ class Bridge(Hub):
         self.stopping = Flag()
         self.panel_url = ""
         self.panel_trouble: Optional[Text] = None
+        self.post.is_bridge = True
         self._unclean = unclean
         self._courier = Courier(self)
         self._parting: Dict[Tuple[str, str], asyncio.Task[None]] = {}
@@ -7701,6 +7830,20 @@ class Actions:
         known = fold(user) in self._hub.post.people or not named
         return self._hub.member(self._hub.post.person(user or ADMIN).name if known else named[0])
 
+    async def _registered(self, name: str) -> bool:
+        """Whether this is the name of an agent that has no section."""
+        with contextlib.suppress(Fault, OSError):
+            await self._hub.post.refresh()
+        person = self._hub.post.people.get(fold(unquoted(name)))
+        return bool(person and not person.section and person.id != ADMIN)
+
+    async def _check_unregistered(self, user: str) -> None:
+        if await self._registered(user):
+            raise Fault(
+                f"An agent has registered as {user}. Choose another name, or first: remove {user}",
+                f"已有智能体登记为 {user}。请换一个名字，或先运行 remove {user}",
+            )
+
     # Looking
 
     async def do_status(self) -> Json:
@@ -7727,7 +7870,7 @@ class Actions:
             link, tally = links.get(endpoint.section), self._hub.tallies[endpoint.section]
             state, reason = link.state() if link else ("off", Text("Not running.", "未运行。"))
             about: Json = {"name": endpoint.name, "user": endpoint.user, "url": url_for_display(endpoint.url)}
-            about.update(state=state, reason=reason, connected=bool(link and link.session))
+            about.update(enabled=endpoint.enabled, state=state, reason=reason, connected=bool(link and link.session))
             about.update(expires=token_times(endpoint.url)[1], calls=tally.calls, errors=tally.errors)
             if link:
                 cause = link.fault.kind if link.fault and not link.session else None
@@ -7841,30 +7984,33 @@ class Actions:
         return {"message_id": key, "to": list_names(reached), "mailbox_full": [person.name for person in full]}
 
     async def do_add_endpoint(self, url: str, name: str = "", user: str = "", language: str = "") -> Json:
+        await self._check_unregistered(user or name)
         return {"name": await self._edit(lambda editor: editor.add_endpoint(name, url, user, language))}
 
     async def do_change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> None:
+        await self._check_unregistered(user)
         await self._edit(lambda editor: editor.change_endpoint(name, new_name, user, url))
 
     async def do_remove_endpoint(self, name: str) -> None:
         """An agent that has named itself is forgotten the same way, or it would count as a peer for ever."""
-        await self._hub.settled()
-        post, person = self._hub.post, self._hub.post.people.get(fold(name))
         is_endpoint = any(fold(endpoint.name) == fold(name) for endpoint in self._hub.config.endpoints)
-        if person and not person.section and person.id != ADMIN and not is_endpoint:
-            await post.run(post.unregister, name)
+        if await self._registered(name) and not is_endpoint:
+            await self._hub.post.run(self._hub.post.unregister, name)
         else:
             await self._edit(lambda editor: editor.remove_endpoint(name))
 
     async def do_test_endpoint(self, name: str) -> Json:
         """Through the link's own socket, or its own next dial: never a second socket."""
-        link, began = self._link(name), time.monotonic()
-        if not link.socket:
-            link.reconnect()
-            await link.tried.wait(2 * self._hub.config.bridge.connect_timeout + 1)
-            began = time.monotonic()
-        ok = bool(link.socket and await link.socket.ping(min(10, self._hub.config.bridge.ping_timeout)))
-        reason = link.state()[1] if ok or not link.socket else Text("No answer to ping.", "对方没有回应 ping。")
+        link, settings = self._link(name), self._hub.config.bridge
+        for _ in range(3):  # Again if the link itself closed the socket under us.
+            if not link.socket or link.socket.closing:
+                link.reconnect()
+                await link.tried.wait(3 * settings.connect_timeout)
+            socket, began = link.socket, time.monotonic()
+            ok = bool(socket and await socket.ping(min(10, settings.ping_timeout)))
+            if ok or not (socket and socket.closed_by_us):
+                break
+        reason = link.state()[1] if ok or not socket else Text("No answer to ping.", "对方没有回应 ping。")
         return {"ok": ok, "milliseconds": round((time.monotonic() - began) * 1000, 1), "reason": reason}
 
     async def do_reconnect(self, name: str) -> None:
@@ -7879,8 +8025,7 @@ class Actions:
         await self._edit(lambda editor: editor.remove_upstream(name))
 
     async def do_import(self, text: str, language: str = "") -> Json:
-        taken, notes = await self._edit(lambda editor: editor.import_json(text, language))
-        return {"taken": taken, "notes": notes}
+        return await self._edit(lambda editor: editor.import_json(text, language))
 
     async def do_switch(self, on: bool, group: str = "", tool: str = "", endpoint: str = "") -> Json:
         if tool:
@@ -7910,12 +8055,13 @@ class Control:
     """How the command line reaches the running bridge, panel or no panel: one JSON line each way, on loopback.
 
     The port and a one-time key are in data/run.json, which only the owner can read. It is believed only while
-    data/run.lock is held, and one left behind shows that the last run did not end cleanly.
+    the home is locked, and one left behind shows that the last run did not end cleanly.
     """
 
     def __init__(self, home: str) -> None:
         self._file = os.path.join(home, "data", "run.json")
-        self._lock = os.path.join(home, "data", "run.lock")
+        # Locking the folder itself works on a read-only disk too.
+        self._lock = os.path.join(home, "data", "run.lock") if WINDOWS else home + "/"
 
     def claim(self, patience: float = 0) -> Optional[FileLock]:
         """The right to be this home's only bridge, or None if a bridge has it."""
@@ -7927,12 +8073,7 @@ class Control:
     def is_running(self) -> bool:
         if not os.path.exists(self._lock):
             return False
-        try:
-            lock = self.claim(0.01)
-        except OSError as error:
-            if isinstance(error, PermissionError):
-                raise
-            return False  # On a read-only disk no bridge can have taken the lock.
+        lock = self.claim(0.01)
         if lock:
             lock.close()
         return lock is None
@@ -7942,40 +8083,42 @@ class Control:
 
     async def serve(self, actions: Actions) -> None:
         key = random_id(size=16)
+        answer = functools.partial(self._answer, actions, key)
+        with contextlib.closing(await asyncio.start_server(answer, sock=listen_on("127.0.0.1", 0))) as server:
+            record = {"format": FORMAT, "pid": os.getpid(), "port": server.sockets[0].getsockname()[1], "key": key}
+            try:
+                for attempt in itertools.count():
+                    try:
+                        await in_thread(write_atomically, self._file, [json_bytes(record)])
+                        await Flag().wait()
+                    except OSError as error:
+                        if not attempt:
+                            log.note(f"status and stop cannot reach this bridge until data/ can be written: {error}")
+                        await asyncio.sleep(2)
+            finally:
+                with contextlib.suppress(OSError):
+                    os.unlink(self._file)
 
-        async def answer(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-            with contextlib.closing(writer), contextlib.suppress(
-                Fault, OSError, ValueError, EOFError, asyncio.CancelledError
-            ):
-                if same_secret((await within(5, reader.readexactly(len(key)))).decode(), key):
-                    request = from_json(await reader.readexactly(int(await reader.readline())))
-                    work, hung_up = (
-                        spawn(actions.perform(request["action"], request["arguments"])),
-                        spawn(reader.read(1)),
-                    )
-                    await asyncio.wait([work, hung_up], return_when=asyncio.FIRST_COMPLETED)
-                    await cancel_all([work, hung_up])
-                    error = work.exception()
-                    reply = {"error": as_fault(error).text} if error else {"result": work.result()}
-                    writer.write(encode_reply(reply, request["language"]))
-                    await writer.drain()
-
-        try:
-            with contextlib.closing(await asyncio.start_server(answer, sock=listen_on("127.0.0.1", 0))) as server:
-                record = {"format": FORMAT, "pid": os.getpid(), "port": server.sockets[0].getsockname()[1], "key": key}
-                await in_thread(write_atomically, self._file, [json_bytes(record)])
-                await Flag().wait()
-        except OSError as error:
-            log.note(f"status and stop will not find this bridge: {error}")
-        finally:
-            with contextlib.suppress(OSError):
-                os.unlink(self._file)
+    @staticmethod
+    async def _answer(actions: Actions, key: str, reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+        ways_to_fail = (Fault, OSError, ValueError, EOFError, asyncio.CancelledError)
+        with contextlib.closing(writer), contextlib.suppress(*ways_to_fail):
+            if same_secret((await within(5, reader.readexactly(len(key)))).decode(), key):
+                request = from_json(await reader.readexactly(int(await reader.readline())))
+                work = spawn(actions.perform(request["action"], request["arguments"]))
+                hung_up = spawn(reader.read(1))
+                await asyncio.wait([work, hung_up], return_when=asyncio.FIRST_COMPLETED)
+                await cancel_all([work, hung_up])
+                error = work.exception()
+                reply = {"error": as_fault(error).text} if error else {"result": work.result()}
+                writer.write(encode_reply(reply, request["language"]))
+                await writer.drain()
 
     def ask(self, action: str, arguments: Json) -> Any:
         request = json_bytes({"action": action, "arguments": arguments, "language": Text.language})
         give_up = time.monotonic() + 5
         while True:
-            with contextlib.suppress(OSError, ValueError), open(self._file, "rb") as file:
+            with contextlib.suppress(FileNotFoundError, ConnectionError, ValueError), open(self._file, "rb") as file:
                 record = from_json(file.read())
                 sock = socket.create_connection(("127.0.0.1", record["port"]))
                 break
@@ -8107,8 +8250,8 @@ class Panel:
         strangers = list(self._connections.values()).count(peer[0])
         if len(self._connections) >= MAX_CONNECTIONS or strangers >= MAX_STRANGERS:
             with sock, contextlib.suppress(OSError):
-                sock.recv(CHUNK)
                 sock.send(b"HTTP/1.0 503 Too many connections\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
+                sock.recv(CHUNK)
             return
         tether = Tether()
         tether.hold(sock)
@@ -8245,9 +8388,11 @@ class Exchange:
         if not (name == "localhost" or name in names or parse_address(name)):  # Only a name can be rebound to us.
             raise Denied(403, "This host name is not in [panel] hosts.", "这个主机名不在 [panel] hosts 里。")
         origin = self._headers.get("Origin", "http://" + host).lower().partition("://")[2]
-        if origin != host and origin not in names:
+        if origin != host and re.sub(r":\d+$", "", origin) not in names:
             raise Denied(403, "Requests from other sites are refused.", "拒绝来自其他网站的请求。")
-        return peer.is_loopback and not ("X-Forwarded-For" in self._headers or "Forwarded" in self._headers)
+        return peer.is_loopback and not any(
+            name in self._headers for name in ("X-Forwarded-For", "X-Real-IP", "Forwarded")
+        )
 
     def _is_owner(self) -> bool:
         return same_secret(self._token, self._config.panel.token)
@@ -8313,7 +8458,8 @@ class Exchange:
         try:
             modern = self._check_mcp(message)
         except RpcError as refused:
-            self._send(400, json_bytes({"jsonrpc": "2.0", "id": as_dict(message).get("id"), "error": refused.error}))
+            status = 404 if refused.error["code"] == METHOD_NOT_FOUND else 400
+            self._send(status, json_bytes({"jsonrpc": "2.0", "id": as_dict(message).get("id"), "error": refused.error}))
             return
         outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         conversation = asyncio.run_coroutine_threadsafe(
@@ -8327,7 +8473,7 @@ class Exchange:
     def _check_mcp(self, message: Any) -> bool:
         """Whether a request is of the stateless revision, whose headers must repeat its body."""
         if not isinstance(message, dict):
-            raise RpcError(INVALID_REQUEST if message else PARSE_ERROR, "Send one JSON-RPC object")
+            raise RpcError(PARSE_ERROR if message is None else INVALID_REQUEST, "Send one JSON-RPC object")
         params, version = as_dict(message.get("params")), self._headers.get("Mcp-Protocol-Version", "").strip()
         meta = as_dict(params.get("_meta"))
         claimed = meta.get(META + "protocolVersion")
@@ -8340,6 +8486,8 @@ class Exchange:
         Session.is_modern({**meta, META + "protocolVersion": version})
         if claimed is None:
             raise RpcError(INVALID_PARAMS, f"_meta lacks {META}protocolVersion")
+        if message.get("method") == "initialize":
+            raise RpcError(METHOD_NOT_FOUND, "Method not found: initialize")
         repeated = {"Mcp-Method": message.get("method"), "Mcp-Name": params.get("name")}
         for name, value in repeated.items():
             given = self._headers.get(name, "").strip()
@@ -8515,7 +8663,8 @@ function h(spec, ...children) {
   const element = document.createElement(tag || "div");
   element.classList.add(...classes.filter(Boolean));
   for (const child of children.flat(Infinity)) {
-    if (child instanceof Node || typeof child === "string") element.append(child);
+    // A form's controls hide its own methods of the same name.
+    if (child instanceof Node || typeof child === "string") Element.prototype.append.call(element, child);
     else if (child) Object.assign(element, child);
   }
   return element;
@@ -8574,13 +8723,13 @@ const named = (kind, item) => kind + "/" + encodeURIComponent(item.name);
 function form(label, fields, submit) {
   const complaint = h("p.bad", { role: "alert" });
   const go = h("button.primary", label);
-  const element = h("form", fields, complaint, h(".row", go));
-  element.onsubmit = (event) => {
+  const onsubmit = (event) => {
     event.preventDefault();
     complaint.textContent = "";
     const values = Object.fromEntries(new FormData(element));
     act(go, () => submit(values, element), (text) => (complaint.textContent = text));
   };
+  const element = h("form", { onsubmit }, fields, complaint, h(".row", go));
   return element;
 }
 
@@ -8699,7 +8848,8 @@ function serversScreen() {
 async function tryTool(name, user) {
   const { description, inputSchema: { properties, required = [] } } = await api("GET", named("tools", { name }));
   const output = h("pre", { role: "status", tabIndex: 0 });
-  const kindOf = (schema) => [schema.type, (schema.anyOf || []).map((branch) => branch.type)].flat(2).find(Boolean);
+  const kindOf = (schema) => [schema.type, (schema.anyOf || []).map((branch) => branch.type)].flat(2)
+    .find((kind) => kind && kind !== "null");
   const fields = Object.entries(properties).map(([key, schema]) => {
     const kind = kindOf(schema), values = schema.enum || (kind === "boolean" && [true, false]);
     const control = values ? choice(key, ["", ...values.map(String)])
@@ -8708,14 +8858,15 @@ async function tryTool(name, user) {
     control.onkeydown = (event) => {
       if (event.key !== "Enter" || event.shiftKey || event.isComposing || kind !== "string") return;
       event.preventDefault();
-      control.form.requestSubmit();
+      $("dialog .primary").click();
     };
     control.required = required.includes(key);
     control.placeholder = ["object", "array"].includes(kind) ? "JSON" : schema.default ?? "";
     return field([key + (control.required ? " *" : ""), schema.description].filter(Boolean).join(" · "), control);
   });
   const typed = ([key, value]) => {
-    const kind = kindOf(properties[key]);
+    const kind = kindOf(properties[key]), listed = properties[key].enum?.find((item) => String(item) === value);
+    if (listed !== undefined) return [key, listed];
     try {
       return [key, kind === "string" ? value : JSON.parse(value)];
     } catch (error) {
@@ -8776,7 +8927,7 @@ function toolsScreen() {
     show();
   };
   who.onchange = refresh;
-  query.oninput = show;
+  query.oninput = () => found && show();
   const pickers = h(".row", who.value && field(t("Endpoint", "接入点"), who), field(t("Search", "搜索"), query));
   return [[h("section.card", pickers, top), list], update];
 }
@@ -8938,6 +9089,9 @@ def verb(usage: str, en: str, zh: str) -> Callable[[F], F]:
 def act(home: str, action: str, arguments: Json, wanted: Callable[[Server], bool] = lambda _: False) -> Any:
     """Have the running bridge perform an action. If none runs, do it here, with only the `wanted` upstreams."""
     control = Control(home)
+    if action in ("tools", "call"):  # These are how people try a new section.
+        with contextlib.suppress(Fault):
+            warn_of_problems(Config(home))
     if control.is_running():
         return control.ask(action, arguments)
 
@@ -8952,11 +9106,11 @@ def act(home: str, action: str, arguments: Json, wanted: Callable[[Server], bool
 
 
 @contextlib.asynccontextmanager
-async def started_hub(config: Config, wanted: Callable[[Server], bool]) -> AsyncIterator[Hub]:
+async def started_hub(config: Config, wanted: Callable[[Server], bool], patience: float = 3600) -> AsyncIterator[Hub]:
+    prepare_loop()
     async with Hub(config, wanted) as hub:
         on_stop_signals(cast(Any, asyncio.current_task()).cancel)
-        for upstream in list(hub.upstreams.values()):
-            await upstream.tried.wait()
+        await asyncio.gather(*(upstream.tried.wait(patience) for upstream in hub.upstreams.values()))
         yield hub
 
 
@@ -9108,11 +9262,12 @@ def rename_user(given: Invocation, name: str, new: str) -> None:
     "Take servers and endpoints from other programs' JSON (- for stdin)",
     "从其他程序的 JSON 导入服务和接入点（- 表示标准输入）",
 )
-def import_file(given: Invocation, path: str) -> None:
+def import_file(given: Invocation, path: str) -> int:
     with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
         text = read_text(os.path.basename(path), file)
     outcome = act(given.home, "import", {"text": text, "language": Text.language})
     print("\n".join([tr("Added ", "已添加 ") + section for section in outcome["taken"]] + outcome["notes"]))
+    return 0 if outcome["taken"] or outcome["known"] else 1
 
 
 @verb("enable GROUP [--endpoint NAME]", "Switch a tool group on, such as shell or lan", "开启工具组，如 shell、lan")
@@ -9197,40 +9352,28 @@ def list_tools(given: Invocation) -> None:
         print_json(found)
         return
     listed, hidden = ([tool for tool in found["tools"] if tool["listed"] == wanted] for wanted in (True, False))
-    for title, tools in (
-        (tr("Listed:", "直接列出："), listed),
-        (tr("Behind find_tools:", "通过 find_tools 查找："), hidden),
-    ):
+    titles = tr("Listed:", "直接列出："), tr("Behind find_tools:", "通过 find_tools 查找：")
+    for title, tools in zip(titles, (listed, hidden)):
         if tools:
             print(title)
             print_table([["", tool["name"], tool["group"], one_line(tool["description"], 60)] for tool in tools])
-    used = f"{found['bytes']} / {found['budget'] or '∞'}"
-    print(
-        tr(
-            f"{len(listed)} listed, {len(hidden)} behind the search; {used} bytes.",
-            f"列出 {len(listed)} 个，{len(hidden)} 个需搜索；{used} 字节。",
-        )
-    )
+    summary = tr("{} listed, {} behind the search; {} / {} bytes.", "列出 {} 个，{} 个需搜索；{} / {} 字节。")
+    print(summary.format(len(listed), len(hidden), found["bytes"], found["budget"] or "∞"))
 
 
 @verb("call TOOL [JSON] [--as USER] [--json]", "Try a tool without Xiaozhi", "不经过小智试用工具")
 def try_tool(given: Invocation, tool: str, text: str = "{}") -> int:
-    arguments = parse_pasted_json(text)
-    request = {"tool": tool, "arguments": arguments, "as": given.options.get("as")}
-    searching = tool in ("find_tools", "call_tool", "self_test")
-    result = act(
-        given.home,
-        "call",
-        request,
-        lambda s: searching or (tool not in RECIPES and tool.startswith(upstream_prefix(s))),
-    )
+    def is_needed(server: Server) -> bool:
+        is_its = tool not in RECIPES and tool.startswith(upstream_prefix(server))
+        return is_its or tool in ("find_tools", "call_tool", "self_test")
+
+    request = {"tool": tool, "arguments": parse_pasted_json(text), "as": given.options.get("as")}
+    result = act(given.home, "call", request, is_needed)
     if "json" in given.options:
         print_json(result)
     else:
-        print(
-            re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", result["text"]),
-            file=sys.stderr if result["isError"] else sys.stdout,
-        )
+        harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", result["text"])
+        print(harmless, file=sys.stderr if result["isError"] else sys.stdout)
     return 1 if result["isError"] else 0
 
 
@@ -9260,21 +9403,41 @@ def serve_agent(given: Invocation) -> None:
 class Doctor:
     """Looks for what is wrong. It prints no token, no path of a URL and no home folder, so its output can be shared."""
 
+    PATIENCE = 30  # Seconds for the upstreams to start.
+    SAYINGS = {
+        "no endpoint": Text(
+            "There is no endpoint yet. Add one with: add NAME URL", "还没有接入点。添加：add 名称 地址"
+        ),
+        "exposed": Text("Other users can read it. Run: chmod {} {}", "其他用户也能读取。请运行：chmod {} {}"),
+        "corrupt": Text("Corrupt files were set aside: {}", "有损坏的文件被另存：{}"),
+        "unwritable": Text("{}. Free some space, or check its owner.", "{}。请清理空间或检查属主。"),
+        "clock": Text("It says {}, which is behind. Set it (NTP).", "现在显示 {}，慢了。请校准（NTP）。"),
+        "no roots": Text(
+            "There are none. Install ca-certificates (OpenWrt: ca-bundle).",
+            "没有根证书。请安装 ca-certificates（OpenWrt 为 ca-bundle）。",
+        ),
+        "proxy": Text("{} Check HTTPS_PROXY.", "{}请检查 HTTPS_PROXY。"),
+        "expiry": Text("Its token's expiry date is {}. Copy a new URL.", "令牌的到期日是 {}，请重新复制地址。"),
+        "off": Text("It is switched off (enabled = no).", "已停用（enabled = no）。"),
+        "starting": Text("It is still starting. Ask again later.", "还在启动，请稍后再查。"),
+        "tools": Text("{} tools", "{} 个工具"),
+        "budget": Text("{} / {} bytes, {} behind the search", "{} / {} 字节，{} 个需搜索"),
+    }
+
     def __init__(self, home: str, online: bool) -> None:
         self._home = home
         self._online = online
         self.faults = 0
 
+    def _saying(self, key: str, *values: object) -> str:
+        return str(self.SAYINGS[key]).format(*values)
+
     def _say(self, subject: str, fault: object = None, fine: str = "", warning: str = "") -> None:
         self.faults += bool(fault)
         mark = tr("FAULT", "故障") if fault else tr("note ", "提示") if warning else tr("ok   ", "正常")
-        detail = str(fault or warning or fine).replace(self._home, "<home>")
-        own = os.path.expanduser("~")
-        print(
-            mark,
-            subject + (": " + one_line(detail.replace(own, "~") if len(own) > 1 else detail, 700) if detail else ""),
-            flush=True,
-        )
+        detail, own = str(fault or warning or fine).replace(self._home, "<home>"), os.path.expanduser("~")
+        detail = one_line(detail.replace(own, "~") if len(own) > 1 else detail, 700)
+        print(mark, f"{subject}: {detail}" if detail else subject, flush=True)
 
     def examine(self) -> None:
         self._check_python()
@@ -9287,73 +9450,52 @@ class Doctor:
         self._check_clock(config)
         self._check_network(config)
         control = Control(self._home)
-        if control.is_running():
-            self._check_bridge(config, control.ask)
+        lock = control.claim(0.1)
+        if lock is None:  # The running bridge is asked about its links, which must not be dialled a second time.
+            self._check_links(config, control.ask)
+            self._check_tools(control.ask)
             return
-        with contextlib.ExitStack() as held:
-            with contextlib.suppress(OSError):  # Holding the lock keeps a bridge from dialling while we do.
-                held.callback((control.claim() or held).close)
-            asyncio.run(self._check_without_bridge(config))
+        with contextlib.closing(lock):  # Meanwhile no bridge can start and dial them too.
+            self._check_port(config)
+            asyncio.run(self._dial_endpoints(config))
+        asyncio.run(self._check_tools_alone(config))
 
     def _check_python(self) -> None:
         self._say(f"xiaozhi-bridge {__version__}", fine=f"Python {sys.version.split()[0]}, {sys.platform}")
         for module in ("http.server", "html.parser", "urllib.request", "encodings.gb18030", "encodings.idna", "zlib"):
             try:
                 __import__(module)
-            except (ImportError, LookupError) as error:
-                self._say(
-                    module, as_fault(error if isinstance(error, ImportError) else ImportError(name="unicodedata"))
-                )
+            except ImportError as error:
+                self._say(module, as_fault(error))
 
     def _check_files(self, config: Config) -> None:
         for problem in config.problems:
             self._say(tr("config", "配置"), problem.text())
         if not config.problems:
-            none = tr("There is no endpoint yet. Add one with: add NAME URL", "还没有接入点。添加：add 名称 地址")
-            self._say(tr("config", "配置"), warning="" if config.endpoints else none)
+            self._say(tr("config", "配置"), warning="" if config.endpoints else self._saying("no endpoint"))
         for name, mode in (("bridge.ini", 600), (".env", 600), ("data", 700)):
             if is_exposed(config.path(name)):
-                self._say(
-                    name,
-                    tr(
-                        f"Other users can read it. Run: chmod {mode} {name}",
-                        f"其他用户也能读取。请运行：chmod {mode} {name}",
-                    ),
-                )
+                self._say(name, self._saying("exposed", mode, name))
         try:
             check_writable(config.data)
             kept = ", ".join(name for name in os.listdir(config.data) if ".corrupt-" in name)
-            self._say("data", warning=kept and tr("Corrupt files were set aside: ", "有损坏的文件被另存：") + kept)
+            self._say("data", warning=kept and self._saying("corrupt", kept))
         except OSError as error:
-            self._say(
-                "data",
-                tr(
-                    f"{error.strerror}. Free some space, or check its owner.",
-                    f"{error.strerror}。请清理空间或检查属主。",
-                ),
-            )
+            self._say("data", self._saying("unwritable", error.strerror))
 
     def _check_clock(self, config: Config) -> None:
         issued = [token_times(endpoint.url)[0] or 0 for endpoint in config.endpoints]
         behind = time.time() + 86400 < max([1767225600, *issued])  # No clock is right before 2026.
         now = spoken_time(time.time())
-        self._say(
-            tr("clock", "时钟"),
-            behind and tr(f"It says {now}, which is behind. Set it (NTP).", f"现在显示 {now}，慢了。请校准（NTP）。"),
-            now,
-        )
+        self._say(tr("clock", "时钟"), behind and self._saying("clock", now), now)
 
     def _check_network(self, config: Config) -> None:
         network = Network(config)
         urls = [urlsplit(url) for url in (*(e.url for e in config.endpoints), *(s.url for s in config.servers)) if url]
         try:
             folder = ssl.get_default_verify_paths().capath
-            none = not (network.tls().cert_store_stats()["x509"] or (folder and os.listdir(folder)))
-            advice = tr(
-                "There are none. Install ca-certificates (OpenWrt: ca-bundle).",
-                "没有根证书。请安装 ca-certificates（OpenWrt 为 ca-bundle）。",
-            )
-            self._say(tr("TLS roots", "TLS 根证书"), none and advice)
+            has_roots = network.tls().cert_store_stats()["x509"] or (folder and os.listdir(folder))
+            self._say(tr("TLS roots", "TLS 根证书"), not has_roots and self._saying("no roots"))
         except Fault as fault:
             self._say(tr("TLS roots", "TLS 根证书"), fault)
         try:
@@ -9362,78 +9504,70 @@ class Doctor:
                 network.dial(host, port, 5, False).close()
             self._say(tr("proxy", "代理"), fine=tr("reachable", "可以连接") if proxies else tr("none in use", "未使用"))
         except Fault as fault:
-            self._say(tr("proxy", "代理"), str(fault) + tr(" Check HTTPS_PROXY.", "请检查 HTTPS_PROXY。"))
+            self._say(tr("proxy", "代理"), self._saying("proxy", fault))
 
-    async def _check_without_bridge(self, config: Config) -> None:
-        address = config.panel.address()
-        try:
-            if address:
+    def _check_port(self, config: Config) -> None:
+        address, trouble = config.panel.address(), None
+        if address:
+            try:
                 listen_on(*address).close()
-            self._say(tr("panel port", "面板端口"))
-        except OSError as error:
-            self._say(tr("panel port", "面板端口"), port_trouble(cast(Any, address), error))
-        loop = asyncio.get_running_loop()
-        async with started_hub(config, lambda _: True) as hub:
-            enabled = [endpoint for endpoint in config.endpoints if endpoint.enabled]
-            for endpoint, fault in zip(enabled, await asyncio.gather(*(self._probe(hub, e.url) for e in enabled))):
-                self._report_endpoint(endpoint, fault)
+            except OSError as error:
+                trouble = port_trouble(address, error)
+        self._say(tr("panel port", "面板端口"), trouble)
 
-            def ask(action: str, arguments: Json) -> Any:
-                work = asyncio.run_coroutine_threadsafe(Actions(hub).perform(action, arguments), loop)
-                return from_json(encode_reply(work.result(), Text.language))
+    async def _dial_endpoints(self, config: Config) -> None:
+        async def dial(endpoint: Endpoint) -> Optional[Fault]:
+            if not endpoint.enabled:
+                return None
+            try:
+                socket = await WebSocket.connect(endpoint.url, network, config.bridge.connect_timeout)
+            except Fault as fault:
+                return explain_refusal(fault, endpoint.url)
+            asyncio.get_running_loop().call_later(0.5, socket.close)  # The relay refuses a token only after its 101.
+            closed = await socket.serve(len)
+            return None if socket.closed_by_us else explain_refusal(explain_close(closed), endpoint.url)
 
-            await in_thread(self._check_bridge, config, ask)
+        network = Network(config)
+        for endpoint, fault in zip(config.endpoints, await asyncio.gather(*map(dial, config.endpoints))):
+            self._report_endpoint(endpoint, fault)
 
-    @staticmethod
-    async def _probe(hub: Hub, url: str) -> Optional[Fault]:
-        try:
-            socket = await WebSocket.connect(url, hub.network, hub.config.bridge.connect_timeout)
-        except Fault as fault:
-            return explain_refusal(fault, url)
-        asyncio.get_running_loop().call_later(0.5, socket.close)  # The relay refuses a token only after its 101.
-        closed = await socket.serve(len)
-        return None if socket.closed_by_us else explain_refusal(explain_close(closed), url)
+    def _check_links(self, config: Config, ask: Callable[[str, Json], Any]) -> None:
+        status = ask("status", {})
+        has_no_port = config.panel.address() and not status["panel"] and status["problems"]
+        self._say(tr("panel port", "面板端口"), has_no_port and status["problems"][-1])
+        running = {link["name"] for link in status["links"] if link["state"] != "off"}
+        for endpoint in config.endpoints:
+            tested = ask("test_endpoint", {"name": endpoint.name}) if endpoint.name in running else {"ok": True}
+            self._report_endpoint(endpoint, not tested["ok"] and tested["reason"])
 
     def _report_endpoint(self, endpoint: Endpoint, fault: object) -> None:
-        expires, warning = token_times(endpoint.url)[1], ""
-        if expires and expires < time.time() + 30 * 86400:
-            day = local_time(expires, "%Y-%m-%d")
-            warning = tr(
-                f"Its token's expiry date is {day}. Copy a new URL.", f"令牌的到期日是 {day}，请重新复制地址。"
-            )
+        expires, warning = token_times(endpoint.url)[1], "" if endpoint.enabled else self._saying("off")
+        if endpoint.enabled and expires and expires < time.time() + 30 * 86400:
+            warning = self._saying("expiry", local_time(expires, "%Y-%m-%d"))
         self._say(tr("endpoint ", "接入点 ") + endpoint.name, fault, warning=warning)
 
-    def _check_bridge(self, config: Config, ask: Callable[[str, Json], Any]) -> None:
-        """Through the same actions as the panel, so that a running bridge's links are asked and not dialled again."""
+    async def _check_tools_alone(self, config: Config) -> None:
+        def ask(action: str, arguments: Json) -> Any:
+            work = asyncio.run_coroutine_threadsafe(Actions(hub).perform(action, arguments), loop)
+            return from_json(encode_reply(work.result(), Text.language))
+
+        loop = asyncio.get_running_loop()
+        async with started_hub(config, lambda _: True, self.PATIENCE) as hub:
+            await in_thread(self._check_tools, ask)
+
+    def _check_tools(self, ask: Callable[[str, Json], Any]) -> None:
         status = ask("status", {})
-        if status["running"]:
-            self._say(
-                tr("panel port", "面板端口"), config.panel.address() and not status["panel"] and status["problems"][-1]
-            )
-            running = {link["name"] for link in status["links"] if link["state"] != "off"}
-            for endpoint in (endpoint for endpoint in config.endpoints if endpoint.name in running):
-                tested = ask("test_endpoint", {"name": endpoint.name})
-                self._report_endpoint(endpoint, not tested["ok"] and tested["reason"])
         for server in status["upstreams"]:
-            starting = tr("It is still starting.", "还在启动。") * (server["state"] == "starting")
-            tools = tr(f"{server['state']}, {server['tools']} tools", f"{server['tools']} 个工具")
-            self._say(
-                tr("upstream ", "上游 ") + server["name"],
-                server["state"] == "failed" and server["error"],
-                tools,
-                starting,
-            )
-        for link in status["links"] or [{"user": ADMIN}]:
-            found = ask("tools", {"as": link["user"], "brief": True})
+            state, subject = server["state"], tr("upstream ", "上游 ") + server["name"]
+            warning = self._saying(state) if state in ("starting", "off") else ""
+            self._say(subject, state == "failed" and server["error"], self._saying("tools", server["tools"]), warning)
+        for user in [link["user"] for link in status["links"] if link["enabled"]] or [ADMIN]:
+            found = ask("tools", {"as": user, "brief": True})
             hidden = sum(tool["on"] and not tool["listed"] for tool in found["tools"])
-            used = f"{found['bytes']} / {found['budget']} " + tr(
-                f"bytes, {hidden} behind the search", f"字节，{hidden} 个需搜索"
-            )
-            self._say(tr("tools of ", "工具列表 ") + link["user"], fine=used)
-        for tool, arguments in (
-            ("search_web", {"query": "北京 天气"}),
-            ("get_weather", {"city": "北京"}),
-        ) * self._online:
+            used = self._saying("budget", found["bytes"], found["budget"], hidden)
+            self._say(tr("tools of ", "工具列表 ") + user, fine=used)
+        trials = {"search_web": {"query": "北京 天气"}, "get_weather": {"city": "北京"}}
+        for tool, arguments in trials.items() if self._online else ():
             try:
                 result = ask("call", {"tool": tool, "arguments": arguments})
                 self._say(tool, result["isError"] and result["text"])
@@ -9450,7 +9584,7 @@ def run_doctor(given: Invocation) -> int:
     doctor = Doctor(given.home, "online" in given.options)
     doctor.examine()
     print(
-        tr(f"{doctor.faults} fault(s) found.", f"发现 {doctor.faults} 个故障。")
+        tr(f"Faults found: {doctor.faults}.", f"发现 {doctor.faults} 个故障。")
         if doctor.faults
         else tr("No fault found.", "没有发现故障。")
     )
@@ -9583,7 +9717,7 @@ def dispatch(arguments: List[str]) -> int:
         unknown = Text(f"Unknown command {one_line(words[0], 20)}.", f"未知命令 {one_line(words[0], 20)}。") + nearest(
             words[0], VERBS
         )
-        raise Fault(unknown.en, unknown.zh)
+        raise unknown.fault()
     else:
         known, given = VERBS[words[0]], Invocation(home, options)
         names = re.sub(r"\[--[^\]]*\]", "", known.usage).split()[1:]
