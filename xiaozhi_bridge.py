@@ -960,6 +960,16 @@ def find_program(name: str, folder: str, env: Mapping[str, str]) -> str:
     return name
 
 
+def is_batch_file(path: str) -> bool:
+    return WINDOWS and path.lower().endswith((".bat", ".cmd")) and os.path.isfile(path)
+
+
+def quote_for_batch(word: str) -> str:
+    """cmd parses a batch file's arguments again, and leaves alone only what is in quotes."""
+    quoted = subprocess.list2cmdline([word])
+    return f'"{word}"' if quoted == word and re.search(r"[&|<>^(),;=]", word) else quoted
+
+
 class Child(asyncio.SubprocessProtocol):
     """A child process and all that descends from it."""
 
@@ -982,11 +992,14 @@ class Child(asyncio.SubprocessProtocol):
         options: Json = dict(SPAWN_OPTIONS, cwd=folder, env={**env, OWNER_VARIABLE: self._mark})
         if not os.path.isdir(folder):
             raise Fault(f"The folder {folder} does not exist.", f"文件夹 {folder} 不存在。")
+        words = command if isinstance(command, str) else [find_program(command[0], folder, env), *command[1:]]
+        if not isinstance(words, str) and is_batch_file(words[0]):
+            words = " ".join(map(quote_for_batch, words))
         try:
-            if isinstance(command, str):
-                await loop.subprocess_shell(lambda: self, command, **options)
+            if isinstance(words, str):
+                await loop.subprocess_shell(lambda: self, words, **options)
             else:
-                await loop.subprocess_exec(lambda: self, find_program(command[0], folder, env), *command[1:], **options)
+                await loop.subprocess_exec(lambda: self, *words, **options)
         except FileNotFoundError:
             raise Fault(
                 f"The program {command[0]} was not found. Install it, or give its full path.",
@@ -1352,7 +1365,9 @@ def parse_dotenv(text: str) -> Tuple[Table, List[Problem]]:
         line = line.strip()
         if not line or line.startswith("#"):
             continue
-        name, equals, value = (part.strip() for part in re.sub(r"^(?i:export|set)\s+", "", line).partition("="))
+        name, equals, value = (
+            part.strip() for part in re.sub(r"^(?i:export|set)\s+(?=[^\s=])", "", line).partition("=")
+        )
         quoted = re.fullmatch(r"""("[^"]*"|'[^']*'|“[^”]*”)\s*(?:#.*)?""", value)
         if not equals or not name.isidentifier():
             problems.append(Problem("", place_in(".env", number), Text("expected NAME=value.", "应写成 名称=值。")))
@@ -1366,7 +1381,7 @@ def parse_dotenv(text: str) -> Tuple[Table, List[Problem]]:
 class Ini:
     """bridge.ini as lines. configparser reads the values; this knows where they stand, for messages and for edits."""
 
-    HEADER = re.compile(r"\[\s*([^\s\]]*)([^\]]*)\]\s*(?:[#;].*)?$")
+    HEADER = re.compile(r"\[\s*([^\s\]]+|(?=\]))(\s[^\]]*|)\]\s*(?:[#;].*)?$")
     DELIMITERS = ("=", ":", "＝", "：")
 
     def __init__(self, text: str) -> None:
@@ -3267,7 +3282,7 @@ class DeclaredTool(Tool):
         config, spec = call.caller.world.config, self._spec
         values = self._signature.bind(call.arguments)
         folder, env = config.path(spec.cwd), config.child_env(spec.env)
-        is_batch = WINDOWS and find_program(spec.command[0], folder, env).lower().endswith((".bat", ".cmd"))
+        is_batch = is_batch_file(find_program(spec.command[0], folder, env))
         for name, value in values.items():
             if len(value) > self.MAX_WORD or (is_batch and re.search(r'[&|<>^%!"()\r\n]', value)):  # cmd re-parses.
                 raise Fault(f"{name} is too long or has special characters.", f"{name} 太长或含有特殊字符。")
@@ -4106,6 +4121,18 @@ KEPT_TASKS = 200  # Ended ones.
 ENDED = ("completed", "failed", "cancelled")
 THE_OTHER = re.compile(r"|对方|对面|对端|[你他她它]|另.{1,4}|(the)?(other(one|side|speaker)?|peer)|you|him|her|them")
 
+# What each table's rows must have. Mailboxes and notes have a table for each user, such as box/<id>.
+ROW_FIELDS = {
+    "users": "name section",
+    "implied": "user",
+    "counters": "last",
+    "box": "id type from to content time seq",
+    "reminders": "id type from for content time due",
+    "tasks": "task_id from to message status result expects_response letter created_at updated_at",
+    "hooks": "to kind message",
+    "notes": "time content",
+}
+
 Change = Tuple[str, str, str, Optional[Json]]  # put, set (some fields) or del; the table; the key; the row.
 
 
@@ -4218,8 +4245,8 @@ class Journal:
             file.seek(self._offset or len(header))
             for line in file:
                 try:
-                    self._apply(from_json(line) if line.strip() else ())
-                except (ValueError, TypeError):
+                    self._apply(self._checked(from_json(line)) if line.strip() else ())
+                except (ValueError, TypeError, AttributeError):
                     damaged = True
         if damaged:
             self._set_aside()
@@ -4227,6 +4254,15 @@ class Journal:
             self._rewrite()
         else:
             self._header, self._offset, self._stamp = header, stamp[1], stamp
+
+    @staticmethod
+    def _checked(changes: List[Change]) -> List[Change]:
+        for verb, table, key, row in changes:
+            needed = ROW_FIELDS.get(table.partition("/")[0], "").split() if verb == "put" else ()
+            has_row = verb in ("put", "set") and isinstance(row, dict) and all(field in row for field in needed)
+            if not (isinstance(key, str) and (has_row or verb == "del")):
+                raise ValueError
+        return changes
 
     def _set_aside(self) -> None:
         copy = random_id(self.path + local_time(time.time(), ".corrupt-%Y%m%d-"), 2)
@@ -4251,6 +4287,10 @@ def list_names(people: Iterable[Person]) -> str:
     return ", ".join(person.name for person in people) or "-"
 
 
+def name_taken(name: str, section: str) -> Fault:
+    return Fault(f"The name {name} belongs to [{section}].", f"名称 {name} 属于 [{section}]。")
+
+
 class PostOffice:
     """Mail, tasks and reminders. It knows users by name and nothing of doors.
 
@@ -4262,6 +4302,7 @@ class PostOffice:
     def __init__(self, config: Config) -> None:
         self.journal = Journal(os.path.join(config.data, "post.jsonl"))
         self.on_change: Callable[[], None] = lambda: None
+        self.guest = ""  # The agent that this process serves. It is registered as soon as the journal can be written.
         self.is_bridge = False  # Only `run` knows for sure which endpoints the variables supply.
         self.people: Dict[str, Person] = {}  # By folded name. Replaced, never changed, so the loop may read it.
         self._config = config
@@ -4275,7 +4316,7 @@ class PostOffice:
     async def configure(self, config: Config) -> None:
         """Take a new config, and record renames while both names are known."""
         self._config = config
-        if file_stamp(self.journal.path) or (self.is_bridge and config.implied):
+        if file_stamp(self.journal.path) or self.guest or (self.is_bridge and config.implied):
             await self.run(self._record_config)
         else:
             self._update_people()
@@ -4319,6 +4360,7 @@ class PostOffice:
                 self._update_people()
                 self._deliver_reminders()
                 try:
+                    self._admit_guest()
                     return operation(*args)
                 finally:
                     self._update_people()
@@ -4406,7 +4448,7 @@ class PostOffice:
         name = check_user(name)
         known = self.people.get(fold(name))
         if known and known.section and not (trusted and known.section.startswith("agent")):
-            raise Fault(f"The name {name} belongs to [{known.section}].", f"名称 {name} 属于 [{known.section}]。")
+            raise name_taken(name, known.section)
         if not known and sum(not person.section for person in self.people.values()) > MAX_REGISTERED:
             raise Fault(f"There are already {MAX_REGISTERED} agents.", f"已经有 {MAX_REGISTERED} 个智能体了。")
         earlier = (key for key, row in self.journal.rows("users").items() if row["name"] == name and not row["section"])
@@ -4414,6 +4456,12 @@ class PostOffice:
         person = person._replace(label=one_line(label, 100) or person.label)
         self.journal.commit(self._enrol(person))
         return person
+
+    def _admit_guest(self) -> None:
+        known = self.people.get(fold(self.guest))
+        if self.guest and (known is None or known.section.startswith("endpoint")):  # The latter is refused.
+            self.register(self.guest, "", True)
+            self._update_people()
 
     def unregister(self, name: str) -> None:
         self.journal.commit([("set", "users", self.person(name).id, {"registered": False})])
@@ -4442,7 +4490,8 @@ class PostOffice:
 
     def _post(self, letter: Json, keys: Sequence[str], also: Sequence[Change] = ()) -> None:
         """Put a letter into mailboxes, in one transaction with `also`. Those that must refuse when full ask first."""
-        number = self.journal.rows("counters").get("mail", {}).get("last", 0) + 1
+        counter = self.journal.rows("counters").get("mail")
+        number = 1 + (counter["last"] if counter else max((row["seq"] for row in self._all_mail()), default=0))
         changes = [*also, ("put", "counters", "mail", {"last": number})]
         for key in keys:
             changes += self._make_room(key) or []
@@ -4485,9 +4534,10 @@ class PostOffice:
         return letter["id"], reached, [person for person in people if person not in reached]
 
     def _sent_by(self, sender: Person) -> List[Json]:
-        boxes = (rows for table, rows in self.journal.tables.items() if table.startswith("box/"))
-        sent = (row for rows in boxes for row in rows.values() if row["from"] == sender.id)
-        return sorted(sent, key=operator.itemgetter("seq"))
+        return sorted((row for row in self._all_mail() if row["from"] == sender.id), key=operator.itemgetter("seq"))
+
+    def _all_mail(self) -> Iterator[Json]:
+        return (row for table, rows in self.journal.tables.items() if table.startswith("box/") for row in rows.values())
 
     def recall(self, name: str, message_id: str) -> bool:
         """Take back a message or a reminder; with no id, the last message. Gives whether someone had read it."""
@@ -4537,7 +4587,7 @@ class PostOffice:
             read = [row for row in rows if row.get("read")]
             wanted += read[::-1][: reading.limit - len(wanted)]
         box, room = self.person(name).box, reading.room
-        taken: Dict[int, Json] = {}
+        taken: Dict[str, Json] = {}
         changes: List[Change] = []
         for row in wanted:
             start = row.get("offset", 0)
@@ -4548,14 +4598,14 @@ class PostOffice:
                 break
             view.update(message=row["content"][start:end], **({"partial": True} if end < len(row["content"]) else {}))
             room -= len(json_bytes(view["message"]))
-            taken[row["seq"]] = view
+            taken[row["id"]] = view
             if not row.get("read"):
                 changes.append(
                     ("set", box, row["id"], {"offset": end} if "partial" in view else {"read": True, "offset": 0})
                 )
                 reading.undo.append(("set", box, row["id"], {"read": False, "offset": start}))
         self.journal.commit(changes)
-        reading.taken = [taken[number] for number in sorted(taken)]
+        reading.taken = [taken[row["id"]] for row in rows if row["id"] in taken]
         reading.left = len(unread) - sum("read" in cast(Json, change[3]) for change in changes)
         if reading.left:
             self.notice(name)  # The reply itself says that there is more.
@@ -4832,6 +4882,11 @@ class Courier:
             done, message = hook
             for attempt in range(self.HOOK_TRIES if message and getattr(member, kind) else 0):
                 await asyncio.sleep(attempt and self._world.config.bridge.retry_min * 4 ** (attempt - 1))
+                if attempt and await self._post.run(self._post.next_hook, member.user, kind, "") in (
+                    None,
+                    (done, None),
+                ):
+                    break  # It was recalled meanwhile.
                 try:
                     await self._fire(member, kind, json_bytes(message))
                     break
@@ -7271,7 +7326,7 @@ class Session(Caller):
         try:
             if request.held:
                 self.hub.shelf.fill(request.held, SECRETS.hide(flatten(result)), bool(result.get("isError")))
-            elif self.door != OWNER and not self.gone and self.hub.post.may_have_news(self.member.user):
+            elif self.door != OWNER and not self.gone and self._may_have_news():
                 self._later(request.id, self._answer_with_notice(request, result))
             elif not self.gone:
                 self._answer(request, result, "")
@@ -7281,6 +7336,9 @@ class Session(Caller):
                 self.hub.shelf.fill(request.held, flatten(failure), True)
             else:
                 self._answer(request, failure, "")
+
+    def _may_have_news(self) -> bool:
+        return self.hub.post.may_have_news(self.member.user) and "read_messages" in self.catalog().tools
 
     async def _answer_with_notice(self, request: Request, result: Json) -> None:
         notice = ""
@@ -7492,8 +7550,7 @@ class Hub(World):
 async def serve_stdio(hub: Hub, user: str, tools: Words) -> None:
     """The door for coding agents: MCP on stdin and stdout, until stdin ends."""
     loop, ended, lines = asyncio.get_running_loop(), Flag(), Lines(MAX_MESSAGE)
-    if user:
-        user = (await hub.post.run(hub.post.register, user, "", True)).name
+    hub.post.guest = user
 
     def write(message: bytes) -> None:
         try:
@@ -8631,7 +8688,7 @@ pre {
 pre:empty, p:empty { display: none; }
 .item pre, details pre { margin-top: .4rem; }
 .line { display: block; padding-left: 2ch; text-indent: -2ch; }
-.groups { display: grid; grid-template-columns: repeat(auto-fill, minmax(7.5rem, 1fr)); }
+.groups { display: grid; grid-template-columns: repeat(auto-fill, minmax(5.9rem, 1fr)); }
 progress { width: 100%; }
 .plot { display: flex; align-items: flex-end; gap: 1px; height: 5rem; border-bottom: 1px solid var(--line); }
 .plot i { flex: 1 1 0; max-width: 1.5rem; min-height: 2px; background: currentColor; }
@@ -8935,13 +8992,14 @@ function toolsScreen() {
 function mailScreen() {
   const who = choice("user", status.users), box = choice("box", [t("Inbox", "收件箱"), t("Sent", "发件箱")]);
   const letters = h(".stack"), tasks = h(".stack"), others = status.users.filter((user) => user !== "admin");
+  const recipient = choice("to", [...others, t("all", "所有人")]);
   const item = (entry) => h(".item",
     h(".row", h("span.soft.grow", `${entry.from} → ${entry.to} · ${clock(entry.due || entry.created_at)}`),
       badge(entry.status)),
     h("p", entry.message), entry.result && h("pre", entry.result));
   const items = (all) => (all.length ? all.map(item).reverse() : h("p.soft", t("Nothing yet.", "暂时没有。")));
   const send = form(t("Send", "发送"), [
-    field(t("To", "收件人"), choice("to", [...others, t("all", "所有人")])),
+    field(t("To", "收件人"), recipient),
     field(t("Message", "内容"), h("textarea", { name: "content", rows: 2, required: true })),
   ], async (values, element) => {
     const { to, mailbox_full: full } = await api("POST", "mail", values);
@@ -8950,6 +9008,9 @@ function mailScreen() {
     return t(`Sent to ${to}.`, `已发给 ${to}。`) + missed;
   });
   const update = async () => {
+    for (const user of status.users.filter((user) => ![...who.options].some(({ value }) => value === user))) {
+      for (const select of [who, recipient]) select.add(h("option", { value: user }, user));
+    }
     const mail = await api("GET", `mail?user=${encodeURIComponent(who.value)}&outbox=${box.selectedIndex}`);
     draw(letters, [...mail.messages, ...mail.reminders.map((entry) => ({ ...entry, status: "reminder" }))], items);
     draw(tasks, await api("GET", "tasks"), items);
@@ -8965,7 +9026,7 @@ function mailScreen() {
 
 function logScreen() {
   const calls = h("section.card"), lines = h("pre", { tabIndex: 0 });
-  const took = (call) => (call.seconds < 1 ? (call.seconds * 1000).toFixed(1) + " ms" : call.seconds.toFixed(1) + " s");
+  const took = ({ seconds }) => (seconds < 1 ? (seconds * 1e3).toFixed(1) + "\xa0ms" : seconds.toFixed(1) + "\xa0s");
   let after = 0;
   const plot = (recent) => {
     const slowest = recent.reduce((a, b) => (b.seconds > a.seconds ? b : a));
@@ -9381,7 +9442,10 @@ def try_tool(given: Invocation, tool: str, text: str = "{}") -> int:
     "mcp [--as NAME] [--tools GLOBS]", "Be a stdio MCP server for a coding agent", "作为 stdio MCP 服务供编程智能体使用"
 )
 def serve_agent(given: Invocation) -> None:
-    config, user = Config(given.home), given.options.get("as", "")
+    config, user = Config(given.home), check_user(given.options["as"]) if "as" in given.options else ""
+    for section, (name, _) in config.roster.items():
+        if fold(name) == fold(user) and section.startswith("endpoint"):
+            raise name_taken(user, section)
     tools = tuple(given.options.get("tools", "").replace(",", " ").split())
     globs = [*tools, *(glob for agent in config.agents if fold(agent.user) == fold(user) for glob in agent.tools)]
     stems = [re.split(r"[*?\[]", glob.lower())[0] for glob in globs if glob[0] != "-" and glob not in RECIPES]
