@@ -17,6 +17,8 @@ NODE_MODULES = TOOLS / "npm/node_modules"
 PATH = os.pathsep.join([str(TOOLS / "node/bin"), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
 
 INSTALLED = {
+    "python3.6": TOOLS / "python3.6/bin/python",
+    "python3.7": TOOLS / "python3.7/bin/python",
     "python3.8": TOOLS / "python3.8/bin/python",
     "python3.14": TOOLS / "python3.14/bin/python",
     "python2.7": TOOLS / "python2.7/bin/python",
