@@ -99,7 +99,9 @@ def test_no_odd_value_causes_an_internal_error(english):
     usual = {"string": "a", "integer": 1, "number": 1}
     odd = ["", " ", "\0", "\ud800", "-1", "%", "[", "\\", "x" * 5000, -1, 0, 1e300, 10**30, True, [], {"a": None}]
     faults = []
-    for name in {name for name, *_ in rows(DEFAULT_TOOLS)} - {"fetch_page", "http_request", "dns_lookup", "port_check"}:
+    dialling = {"fetch_page", "http_request", "dns_lookup", "port_check"}
+    for name in sorted({name for name, *_ in rows(DEFAULT_TOOLS)} - dialling):
+        (english.workspace / "a").write_text("a\n")
         schema = english.link.listed[name]["inputSchema"]
         base = {key: usual[schema["properties"][key]["type"]] for key in schema.get("required", [])}
         for arguments in (base | {key: value} for key in schema["properties"] for value in odd):
