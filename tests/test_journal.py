@@ -16,7 +16,7 @@ def random_changes(rng):
     def change():
         verb = rng.choice(["put", "put", "set", "del"])
         row = {rng.choice(WORDS): rng.choice([*WORDS, 0, 1.5, None, [1], {"k": True}]) for _ in range(rng.randrange(3))}
-        return verb, rng.choice(["users", "box/一"]), rng.choice(WORDS), None if verb == "del" else row
+        return verb, rng.choice(["plain", "表/一"]), rng.choice(WORDS), None if verb == "del" else row
 
     return [change() for _ in range(rng.randrange(4))]
 
@@ -86,7 +86,7 @@ def test_a_file_cut_at_any_byte_holds_whole_transactions_and_takes_more(tmp_path
                 writer.commit(changes)
             apply(model, changes)
             states[path.stat().st_size - 1] = copy.deepcopy(model)  # Whole even without its line break.
-    whole, last = path.read_bytes(), [("put", "users", "last", {})]
+    whole, last = path.read_bytes(), [("put", "plain", "last", {})]
     for length in range(len(whole) + 1):
         path.write_bytes(whole[:length])
         expected = copy.deepcopy(states[max(end for end in states if end <= length)])

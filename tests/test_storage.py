@@ -46,7 +46,7 @@ def test_eight_senders_lose_and_repeat_nothing_while_some_are_killed(home):
         with contextlib.suppress(Closed, BrokenPipeError):
             while not done.is_set():
                 text = f"{number} {len(acknowledged[number])}"
-                # The bulk makes a write span pages, and the file be rewritten along the way.
+                # The bulk makes a write span pages.
                 arguments = {"to": "reader", "content": text, "metadata": {"bulk": "x" * 5000}}
                 result = senders[number].call("send_message", arguments)
                 if result.is_error:
@@ -237,7 +237,7 @@ def test_waiting_for_the_lock_stalls_no_ping_and_no_other_tool(home, cloud):
 
 
 def test_waiting_for_the_lock_does_not_delay_an_agents_handshake(home):
-    agents(home, "codex")
+    agents(home, "qoder")
     with open(f"{journal(home)}.lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         codex = home.mcp("--as", "codex")

@@ -33,6 +33,7 @@ def agents(home, *names):
     clients = [home.mcp("--as", name, handshake=False) for name in names]
     for client in clients:
         client.handshake()
+        client.tools()  # Unlike the handshake, this waits until the agent is registered.
     return clients
 
 

@@ -25,7 +25,7 @@ async function call(client, name, input = {}) {
 
 const codex = await connect("codex");
 const qoder = await connect("qoder");
-seen.tools = (await codex.listTools()).tools.map((tool) => tool.name);
+seen.tools = (await qoder.listTools()).tools.map((tool) => tool.name);
 await call(codex, "create_task", { to: "qoder", message: "检查 LVGL 初始化" });
 seen.given = await call(qoder, "get_messages");
 const { task_id } = seen.given.messages[0];

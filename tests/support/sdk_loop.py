@@ -33,7 +33,7 @@ async def main():
     async with contextlib.AsyncExitStack() as stack:
         codex, revision = await connect(stack, "codex")
         qoder, _ = await connect(stack, "qoder")
-        seen = {"revision": revision, "tools": [tool.name for tool in (await codex.list_tools()).tools]}
+        seen = {"revision": revision, "tools": [tool.name for tool in (await qoder.list_tools()).tools]}
         await call(codex, "create_task", to="qoder", message="检查 LVGL 初始化")
         seen["given"] = await call(qoder, "get_messages")
         key = seen["given"]["messages"][0]["task_id"]
