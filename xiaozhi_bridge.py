@@ -100,6 +100,7 @@ try:
     import configparser
     import contextlib
     import dataclasses
+    import email  # noqa: F401 - Needed only later, but a missing package is best named at once.
     import fnmatch
     import functools
     import getopt
@@ -8146,6 +8147,7 @@ class Control:
             try:
                 for attempt in itertools.count():
                     try:
+                        os.makedirs(os.path.dirname(self._file), 0o700, exist_ok=True)
                         await in_thread(write_atomically, self._file, [json_bytes(record)])
                         await Flag().wait()
                     except OSError as error:
@@ -9220,6 +9222,7 @@ def run_bridge(given: Invocation) -> None:
             lock.callback(claimed.close)
             Child.mark = digest(os.path.realpath(given.home), 16) + ":"
             kill_marked(Child.mark)
+            os.makedirs(os.path.join(given.home, "data"), 0o700, exist_ok=True)
         except OSError as error:
             log.note(f"cannot write to the home folder, so nothing can be saved: {error}")
         config = ensure_panel_token(Config(given.home))
