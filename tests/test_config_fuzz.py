@@ -204,8 +204,8 @@ def test_an_imported_server_gets_the_words_and_variables_that_the_json_gave(chan
         args = [noise(chance, 4, pieces) for _ in range(chance.randrange(4))]
         entry = {"command": "npx", "args": args, "env": {"VALUE": noise(chance, 4, pieces)}}
         editor = xb.Editor(str(tmp_path))
-        taken, notes = editor.import_json(json.dumps({"mcpServers": {"up": entry}}), "en")
-        assert (taken, [note.en for note in notes]) == (["upstream up"], []), entry
+        outcome = editor.import_json(json.dumps({"mcpServers": {"up": entry}}), "en")
+        assert (outcome["taken"], [note.en for note in outcome["notes"]]) == (["upstream up"], []), entry
         (server,) = xb.Config(str(tmp_path), ini=xb.Ini(editor.ini.text())).servers
         assert (list(server.command), server.env) == (["npx", *args], entry["env"])
 
@@ -221,10 +221,10 @@ def test_importing_any_json_leaves_a_config_that_loads(chance, tmp_path):
         data = chance.choice([{"mcpServers": {noise(chance, 2): entry}}, [entry], any_json(chance, 3, keys)])
         editor = xb.Editor(str(tmp_path))
         try:
-            taken, notes = editor.import_json(json.dumps(data), "en")
+            outcome = editor.import_json(json.dumps(data), "en")
         except xb.Fault:
             continue
         after = xb.Config(str(tmp_path), ini=xb.Ini(editor.ini.text()))
-        assert taken or notes, data
+        assert outcome["taken"] or outcome["notes"], data
         assert after.problems == [], data
-        assert after.sections == before.sections | {section: after.sections[section] for section in taken}, data
+        assert after.sections == before.sections | {name: after.sections[name] for name in outcome["taken"]}, data

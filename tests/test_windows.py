@@ -96,7 +96,7 @@ def test_the_panel_serves_its_page_and_api(home, cloud):
     home.configure("[agent codex]\ntoken = the-token-of-codex")
     bridge = home.start()
     assert "<html" in bridge.http("/").text
-    assert bridge.http("/api/status", token=None).status == 401
+    assert bridge.http("/api/endpoints", token=None).status == 401
     assert bridge.http("/api/endpoints", {"name": "书房", "url": cloud.url()}).status == 200
     assert "calculate" in cloud.wait_link().listed
     assert "42" in bridge.http("/api/call", {"tool": "calculate", "arguments": {"expression": "6*7"}}).json()["text"]
@@ -233,7 +233,8 @@ def test_processes_that_write_one_mailbox_at_once_lose_nothing(home, connect):
 
     def read(reader):
         def got_all():
-            taken.extend(m["message"] for m in reader.call("read_messages", {"limit": 5}).json()["messages"])
+            first, *_ = reader.call("read_messages", {"limit": 5})["content"]  # A notice of more mail may follow.
+            taken.extend(message["message"] for message in json.loads(first["text"])["messages"])
             return len(taken) >= len(expected)
 
         wait_for(got_all, "all the mail", timeout=60)
