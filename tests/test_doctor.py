@@ -100,7 +100,7 @@ def test_each_broken_thing_gets_its_cause_and_a_remedy(home, cloud, relay, ca, o
     assert re.search("no-such-program.*(Install|PATH)", fault(outcome, "upstream absent"))
     assert "told not to start" in fault(outcome, "upstream crashing")
     assert re.search(rf"{port}.*\[panel\] listen", fault(outcome, "panel port"))
-    assert outcome.out.splitlines()[-1].startswith("8 fault")
+    assert outcome.out.endswith("Faults found: 8.\n")
 
 
 def test_config_mistakes_are_named_with_their_lines(home):
@@ -132,10 +132,8 @@ def test_a_clock_that_is_behind_a_tokens_issue_is_a_fault(home, cloud):
 
 
 def test_missing_tls_roots_name_their_package(home):
-    outcome = home.cli("doctor", env={"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": home.cwd}, ok=None)
-    if not line(outcome, "TLS roots").startswith("FAULT"):
-        pytest.skip("the bridge found this host's roots by itself")
-    assert "ca-bundle" in line(outcome, "TLS roots")
+    outcome = home.cli("doctor", env={"SSL_CERT_FILE": os.devnull, "SSL_CERT_DIR": home.cwd}, ok=False)
+    assert "ca-bundle" in fault(outcome, "TLS roots")
 
 
 def test_a_ca_file_that_holds_no_certificate_is_a_fault(home):
@@ -202,3 +200,18 @@ def test_it_speaks_chinese(home, cloud):
     outcome = home.cli("doctor", ok=False)
     assert re.match("故障.*令牌被拒绝.*重新复制", line(outcome, "接入点 客厅"))
     assert outcome.out.endswith("发现 1 个故障。\n")
+
+
+def test_what_is_switched_off_is_noted_and_left_alone(home, cloud):
+    home.configure(f"[endpoint a]\nurl = {cloud.url()}\nenabled = no", "[upstream b]\ncommand = absent\nenabled = no")
+    outcome = home.cli("doctor")
+    assert line(outcome, "endpoint a").startswith("note") and line(outcome, "upstream b").startswith("note")
+    assert cloud.attempts == []
+
+
+def test_a_bridge_can_start_while_it_waits_for_a_slow_upstream(home, cloud):
+    home.configure(f"[endpoint main]\nurl = {cloud.url()}", f"[upstream slow]\ncommand = {fake_server('--delay', 600)}")
+    doctor = home.spawn([*home.command, "doctor"])
+    doctor.wait_output("ok +endpoint main")
+    home.start().wait_state("main", "ready")
+    assert sum(link.live for link in cloud.links) == 1

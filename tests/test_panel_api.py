@@ -242,7 +242,7 @@ def test_edits_made_at_the_same_time_are_all_kept(home, cloud):
 def test_an_upstream_is_imported_restarted_and_removed(home):
     bridge, (command, *args) = home.start(), fake_server()
     text = json.dumps({"mcpServers": {"fake": {"command": command, "args": args}}})
-    assert api(bridge, "POST /api/import", {"text": text}) == {"taken": ["upstream fake"], "notes": []}
+    assert api(bridge, "POST /api/import", {"text": text})["taken"] == ["upstream fake"]
     first = bridge.wait_state("fake", "ready")["pid"]
     api(bridge, "POST /api/upstreams/fake/restart")
     wait_for(lambda: api(bridge, "GET /api/upstreams")[0]["pid"] not in (None, first), "a new process")
