@@ -126,7 +126,7 @@ def test_a_second_run_changes_nothing_and_comments_stay(home, cloud):
 BAD = {
     "syntax": ('{\n  "mcpServers": {\n    "a": {"url" "x"}}}', "line 3, column 17"),
     "truncated": ('{"mcpServers": {"a": {"command": "x"}', "line 1"),
-    "empty": ("", "line 1, column 1"),
+    "empty": ("", "is empty"),
     "other JSON": ('{"name": "package", "version": "1"}', "Expected mcpServers"),
     "a number": ("5", "Expected mcpServers"),
     "deep": ("[" * 100_000, "Not JSON"),
