@@ -12,26 +12,28 @@ A call takes one road, whichever door it came through:
       -> Catalog: which tools this caller has, under which names
       -> Tool: built in | declared in bridge.ini | upstream (stdio, Streamable HTTP, SSE)
 
-The sections, each of which uses only those above it:
+The sections, each of which uses only those above it (`World` alone names types from further down):
 
     Launch        the version check, a lean restart, imports
-    Basics        limits, two languages, errors, JSON, redaction, the log, threads and timers
-    Host          all that differs between systems: locks, durable writes, process trees, machine figures
-    Config        bridge.ini and .env as frozen dataclasses; edits that keep comments; imports
-    Network       proxies, TLS, the public-address guard, HTTP and SSE
+    Basics        limits, two languages, errors, JSON, redaction, threads and timers, the log
+    Host          what differs between systems: locks, durable writes, process trees, machine figures
+    Config        bridge.ini and .env as frozen dataclasses; edits that keep comments; other programs' JSON
+    Network       back-off, proxies, TLS, the public-address guard, HTTP and SSE
     WebSocket     an RFC 6455 codec without I/O, and its client
     Tools         tools, calls and results; schemas; built-ins as decorated functions
     Upstreams     one JSON-RPC client, three transports, one supervisor
     Post office   the journal, mail, tasks and reminders; hooks and workers
     Built-ins     files, web, weather, system, dev, shell, messages
-    Serving       the catalog, fitting, held results, the MCP session, the hub that they share
-    Bridge        endpoint links, the running bridge, the owner's actions
+    Serving       the catalog, held results and their three tools, the MCP session, the hub, the stdio door
+    Bridge        endpoint links, the running bridge, the owner's actions, the command line's way in
     Panel         the HTTP API, /mcp, and the page
     Command line  verbs, doctor, service files, main
 
-One event loop owns all state, and what may block runs in a thread. The road of a call is made of callbacks, not
-tasks, which is where the speed comes from. The commands, settings, tools and routes are stable; the names in this
-file are not an API.
+One event loop owns the links, sessions, upstreams and catalogs. What may block runs in a thread, which reaches them
+only through `tell_loop`. A journal's tables belong to whichever thread has it open; `Network`, `Http`, `SECRETS` and
+`log` may be used from any. The road of a call is made of callbacks, not tasks, which is where the speed comes from.
+
+The commands, settings, tools and routes are stable. The names in this file are not an API.
 """
 
 # ======================================================================================================================
@@ -205,15 +207,25 @@ def tr(en: str, zh: str) -> str:
 
 
 class Fault(Exception):
-    """A failure that a person can act on. It names the cause and, where there is one, the remedy."""
+    """A failure that a person can act on. It names the cause and, where there is one, the remedy.
 
-    def __init__(self, en: str, zh: str, kind: str = "") -> None:
+    `kind` is for the code that must tell some of them apart:
+      of the config:  unset (a variable), exists, missing, unknown_section
+      of dialling:    dns, network, proxy, private, tls, tls_roots, clock, timeout
+      of a link:      token, expired, replaced, server, closed
+      of an upstream: refused (a JSON-RPC error), http, wrong_door (try another transport), not_mcp, cut (may have run)
+    """
+
+    def __init__(self, en: str, zh: str = "", kind: str = "") -> None:
         super().__init__(en)
-        self.text = Text(en, zh)
+        self.text = Text(en, zh or en)
         self.kind = kind
 
     def __str__(self) -> str:
         return str(self.text)
+
+
+CANCELLED = Text("Cancelled.", "已取消。")
 
 
 def as_fault(error: BaseException) -> Fault:
@@ -307,6 +319,11 @@ def digest(text: str, length: int) -> str:
     return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:length]
 
 
+def same_secret(given: str, secret: str) -> bool:
+    """Compares digests, so that the time taken says nothing about the secret."""
+    return bool(secret) and digest(given, 64) == digest(secret, 64)
+
+
 def random_id(prefix: str = "", size: int = 6) -> str:
     return prefix + os.urandom(size).hex()
 
@@ -324,15 +341,16 @@ def nearest(word: str, choices: Iterable[str]) -> Text:
     """A sentence that offers the closest right spelling, if any is close."""
     import difflib
 
-    for match in difflib.get_close_matches(word[:100], list(choices), 1, 0.65):
-        return Text(f" Did you mean {match}?", f"是不是想写 {match}？")
-    return Text("", "")
+    close = difflib.get_close_matches(word[:100], list(choices), 1, 0.65)
+    return Text(f" Did you mean {close[0]}?", f"是不是想写 {close[0]}？") if close else Text("", "")
 
 
 class Secrets:
     """The secret strings of the config, so that they can be struck out of whatever leaves the process."""
 
-    NAME = re.compile(r"token|key|secret|passw|pass$|credential|cookie|authorization|signature", re.I)
+    NAME = re.compile(
+        r"token(?!s|iz)|keys?(?![a-z])|secret|passw|pass$|credential|cookie|authorization|signature", re.I
+    )
     SHORTEST = 6  # Striking out anything shorter would garble ordinary text.
 
     def __init__(self) -> None:
@@ -403,9 +421,10 @@ class Threads:
 
     def _claim_idle(self) -> bool:
         with self._lock:
-            found = self._idle > 0
-            self._idle -= found
-        return found
+            if not self._idle:
+                return False
+            self._idle -= 1
+            return True
 
     def _work(self) -> None:
         while True:
@@ -464,12 +483,30 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     return task
 
 
+async def keep_doing(step: Callable[[], Awaitable[object]], pause: float) -> None:
+    """Repeat a step for ever. What it did not expect is logged, and ends nothing."""
+    while True:
+        try:
+            await step()
+        except Exception as error:
+            log.note(as_fault(error).text.en)
+        await asyncio.sleep(pause)
+
+
 async def cancel_all(tasks: "Iterable[asyncio.Future[Any]]") -> None:
     """Cancel tasks and wait until they have cleaned up."""
     ending = list(tasks)
     for task in ending:
         task.cancel()
     await asyncio.gather(*ending, return_exceptions=True)
+
+
+Predecessor = Optional["asyncio.Task[None]"]  # The stopping of whatever a new link or upstream replaces.
+
+
+async def wait_out(predecessor: Predecessor) -> None:
+    if predecessor:
+        await asyncio.wait([predecessor])
 
 
 async def within(seconds: float, work: Awaitable[T]) -> T:
@@ -513,36 +550,39 @@ class Flag:
 
 
 class Deadlines:
-    """One timer for many items that each get the same time, since a timer for each call would cost more than the call.
-
-    Items expire in the order in which they came, so only the oldest needs watching.
-    """
+    """One timer for many items, since a timer for each call would cost more than the call."""
 
     def __init__(self, seconds: float, on_expiry: Callable[[Any], None]) -> None:
         self.seconds = seconds
         self.items: Dict[Any, float] = {}
         self._on_expiry = on_expiry
         self._timer: Optional[asyncio.TimerHandle] = None
+        self._next = math.inf
 
     def add(self, item: Any) -> None:
-        self.items[item] = time.monotonic() + self.seconds
-        if self._timer is None and self.seconds < math.inf:
-            self._timer = asyncio.get_running_loop().call_later(self.seconds, self._expire)
+        due = self.items[item] = time.monotonic() + self.seconds
+        if due < self._next:
+            self._arm(due)
 
     def clear(self) -> None:
         self.items.clear()
+        self._arm(math.inf)
+
+    def _arm(self, due: float) -> None:
         if self._timer:
             self._timer.cancel()
-            self._timer = None
+        self._timer, self._next = None, due
+        if due < math.inf:
+            self._timer = asyncio.get_running_loop().call_later(due - time.monotonic(), self._expire)
 
     def _expire(self) -> None:
         now = time.monotonic()
-        for item in [item for item, due in self.items.items() if due <= now]:
-            if self.items.pop(item, None) is not None:
-                self._on_expiry(item)
-        self._timer = None
-        if self.items:
-            self._timer = asyncio.get_running_loop().call_later(min(self.items.values()) - now, self._expire)
+        try:
+            for item in [item for item, due in self.items.items() if due <= now]:
+                if self.items.pop(item, None) is not None:
+                    self._on_expiry(item)
+        finally:
+            self._arm(min(self.items.values(), default=math.inf))
 
 
 class Batch:
@@ -693,6 +733,7 @@ log = Log()
 
 WINDOWS = sys.platform == "win32"
 CONSOLE_ENCODING = "oem" if WINDOWS else "utf-8"  # What the system's own commands print.
+OPTION_MARKS = ("-", "/") if WINDOWS else ("-",)
 OWNER_VARIABLE = "XIAOZHI_BRIDGE_CHILD"  # Marks our children and all their descendants, however they detach.
 
 if sys.platform == "win32":
@@ -875,6 +916,10 @@ def file_stamp(path: str) -> Optional[Tuple[int, int, int]]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def is_exposed(path: str) -> bool:
+    return not WINDOWS and os.path.exists(path) and bool(os.stat(path).st_mode & 0o077)
+
+
 class FileLock:
     """A lock between processes, which the system drops when its holder dies."""
 
@@ -934,6 +979,21 @@ def write_atomically(path: str, parts: Iterable[bytes], mode: Optional[int] = 0o
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
+
+
+def is_readable(sock: socket.socket) -> bool:
+    if sys.platform == "win32":
+        return bool(select.select([sock], [], [], 0)[0])
+    poll = select.poll()  # select() fails on descriptors above 1023.
+    poll.register(sock, select.POLLIN)
+    return bool(poll.poll(0))
+
+
+def check_writable(folder: str) -> None:
+    os.makedirs(folder, 0o700, exist_ok=True)
+    probe = os.path.join(folder, random_id(".probe-"))
+    write_atomically(probe, [b"probe"])
+    os.unlink(probe)
 
 
 def on_stop_signals(callback: Callable[[], None]) -> None:
@@ -1286,23 +1346,25 @@ class Declared(Program):
 SINGLE_SECTIONS: Dict[str, Any] = {"bridge": Settings, "panel": PanelSettings, "services": Services}
 NAMED_SECTIONS: Dict[str, Any] = {"endpoint": Endpoint, "agent": Agent, "upstream": Server, "tool": Declared}
 SET_BY_VARIABLE = {
-    "bridge": {"mailbox_size": "MSG_MAX_PER_BOX"},
-    "panel": {"token": "PANEL_TOKEN", "allow": "PANEL_ALLOW_CIDRS"},
+    ("bridge", "mailbox_size"): "MSG_MAX_PER_BOX",
+    ("panel", "token"): "PANEL_TOKEN",
+    ("panel", "allow"): "PANEL_ALLOW_CIDRS",
 }
 
 
 class Mistake(Fault):
     """What is wrong with one key of a section; the loader adds the place."""
 
-    def __init__(self, key: str, text: Text) -> None:
-        super().__init__(text.en, text.zh)
+    def __init__(self, key: str, en: str, zh: str, kind: str = "") -> None:
+        super().__init__(en, zh, kind)
         self.key = key
 
 
 class Problem(NamedTuple):
-    section: str
     place: Text
     cause: Text
+    key: str = ""
+    kind: str = ""  # As a Fault's.
 
     def text(self) -> Text:
         return self.place + self.cause
@@ -1371,9 +1433,9 @@ def parse_dotenv(text: str) -> Tuple[Table, List[Problem]]:
         )
         quoted = re.fullmatch(r"""("[^"]*"|'[^']*'|“[^”]*”)\s*(?:#.*)?""", value)
         if not equals or not name.isidentifier():
-            problems.append(Problem("", place_in(".env", number), Text("expected NAME=value.", "应写成 名称=值。")))
+            problems.append(Problem(place_in(".env", number), Text("expected NAME=value.", "应写成 名称=值。")))
         elif not quoted and value[:1] in QUOTES:
-            problems.append(Problem("", place_in(".env", number), Text("a quote is not closed.", "引号没有闭合。")))
+            problems.append(Problem(place_in(".env", number), Text("a quote is not closed.", "引号没有闭合。")))
         else:
             values[name.upper()] = quoted.group(1)[1:-1] if quoted else re.split(r"\s#", value)[0].rstrip()
     return values, problems
@@ -1435,7 +1497,7 @@ class Ini:
     def update(self, section: str, values: Mapping[str, Optional[str]]) -> None:
         """Set keys of a section, which is added if need be. None removes a key."""
         if section not in self.places:
-            self.lines += [""] * bool(self.lines and self.lines[-1].strip()) + [f"[{section}]"]
+            self.lines += ["", f"[{section}]"] if self.lines and self.lines[-1].strip() else [f"[{section}]"]
         places = self.places.get(section, {"": len(self.lines)})
         lines: List[Optional[str]] = list(self.lines)
         added = []
@@ -1565,30 +1627,28 @@ class Config:
     was in `earlier`. A first reading of [bridge], [panel] or [services] loses only its faulty keys.
     """
 
-    COMMON_VARIABLES = re.compile(r"PATH|HOME|USER\w*|\w*APPDATA|TE?MP\w*|LANG|SYSTEM\w+|PROGRAM\w+|XDG_\w+|DISPLAY")
+    COMMON_VARIABLES = re.compile(
+        r"PATH|HOME|USER(NAME|PROFILE)?|(LOCAL)?APPDATA|TE?MP|TMPDIR|LANG|DISPLAY"
+        r"|SYSTEM(ROOT|DRIVE)|PROGRAM(FILES|DATA)|XDG_\w+_(HOME|DIRS?)"
+    )
     ENDPOINT_VARIABLE = re.compile(r"(?:MCP_ENDPOINT|XIAOZHI_URL)(?:_(\d+))?")
 
     def __init__(self, home: str, earlier: "Optional[Config]" = None, ini: Optional[Ini] = None) -> None:
         self.home = home
         self.data = os.path.join(home, "data")
         self._dotenv, self.problems = parse_dotenv(read_config_file(home, ".env"))
-        self._used = {"MCP_ENDPOINT", "XIAOZHI_URL"}
         self._ini = ini or Ini(read_config_file(home, "bridge.ini"))
-        self._taken: Dict[Any, str] = {}
-        self.sections: Dict[str, Any] = {}
-        # Each endpoint's and agent's user and kinds of hook. One that only lacks a variable still has a mailbox.
-        self.roster: Dict[str, Tuple[str, Words]] = {}
-        self.has_endpoint_sections = any(section.split()[0] == "endpoint" for section in self._ini.sections)
+        self._used: Set[str] = set()  # The variables that the file names.
+        self._taken: Dict[Any, str] = {}  # Which section has each name, user, URL and token.
+        self._lacking: Dict[str, Tuple[str, Words]] = {}
         for name, value in self._dotenv.items():
             SECRETS.add_setting(name, value)
+        self.has_endpoint_sections = any(section.split()[0] == "endpoint" for section in self._ini.sections)
         self.implied = self._implied_endpoints()
-        written = {**{kind: {} for kind in SINGLE_SECTIONS}, **self._ini.sections, **self.implied}
-        is_ours = "HA_MCP_URL" in self._ini.text() or self._ini.find("upstream", "ha")
-        if not is_ours and "REPLACE_WITH" not in self._dotenv.get("HA_MCP_URL", "REPLACE_WITH"):  # xiaozhi-mini's .env
-            written["upstream ha"] = {"url": "${HA_MCP_URL}"}
-        for section, values in written.items():
-            self._load(section, values, earlier.sections if earlier else {})
-        if earlier and any(problem.section == "?" for problem in self.problems):
+        self.sections: Dict[str, Any] = {}
+        for section, written in self._written_sections().items():
+            self._load(section, written, earlier.sections if earlier else {})
+        if earlier and any(problem.kind == "unknown_section" for problem in self.problems):
             self.sections = {**earlier.sections, **self.sections}  # A misspelt header is not a removal.
         self.bridge: Settings = self.sections["bridge"]
         self.panel: PanelSettings = self.sections["panel"]
@@ -1598,8 +1658,10 @@ class Config:
         self.servers = self._all(Server)
         self.declared = self._all(Declared)
         self.members: List[Member] = [*self.endpoints, *self.agents]
-        working = {m.section: (m.user, tuple(kind for kind in HOOKS if getattr(m, kind))) for m in self.members}
-        self.roster = {**working, **self.roster, **working}  # Those that work come first, and prevail.
+        # Each member's user and kinds of hook, by section. One that only lacks a variable still has a mailbox.
+        self.roster = {m.section: (m.user, tuple(kind for kind in HOOKS if getattr(m, kind))) for m in self.members}
+        for section, entry in self._lacking.items():
+            self.roster.setdefault(section, entry)
         self.language = self.bridge.language or system_language()
         del self._ini, self._taken
 
@@ -1615,20 +1677,15 @@ class Config:
 
     def child_env(self, given: Optional[Table] = None) -> Table:
         """Our environment without anything that may be a secret, plus what this child is given."""
-        env = {
-            name: value
-            for name, value in os.environ.items()
-            if self.COMMON_VARIABLES.fullmatch(name)
-            or not (
-                name in self._used
-                or MALLOC_TUNING.get(name) == value
-                or Secrets.NAME.search(name)
-                or self.ENDPOINT_VARIABLE.fullmatch(name)
-                or re.search(r"://[^/\s]*@", value)
-                or SECRETS.hide(value) != value
-            )
-        }
+        env = {name: value for name, value in os.environ.items() if not self._is_private(name, value)}
         return {**env, **{name.upper() if WINDOWS else name: value for name, value in (given or {}).items()}}
+
+    def _is_private(self, name: str, value: str) -> bool:
+        if self.COMMON_VARIABLES.fullmatch(name):
+            return False
+        is_ours = name in self._used or self.ENDPOINT_VARIABLE.fullmatch(name) or MALLOC_TUNING.get(name) == value
+        holds_secret = re.search(r"://[^/\s]*@", value) or SECRETS.hide(value) != value
+        return bool(is_ours or holds_secret or Secrets.NAME.search(name))
 
     def _all(self, kind: Type[T]) -> List[T]:
         return [section for section in self.sections.values() if isinstance(section, kind)]
@@ -1643,53 +1700,78 @@ class Config:
             if match and self.variable(name) not in seen:
                 seen.add(self.variable(name))
                 section = "endpoint xiaozhi" + (f"-{match.group(1)}" if match.group(1) else "")
-                sections[section + "-b" * (section in sections)] = {"url": f"${{{name}}}"}
+                sections[section + "-b" if section in sections else section] = {"url": f"${{{name}}}"}
         return sections
 
-    def _report(self, section: str, key: str, cause: Text, known: bool = True) -> None:
+    def _written_sections(self) -> Dict[str, Table]:
+        """The keys of every section, with those that variables stand for."""
+        written = {**{kind: {} for kind in SINGLE_SECTIONS}, **self._ini.sections, **self.implied}
+        for (section, key), name in SET_BY_VARIABLE.items():
+            if self.variable(name) and not written[section].get(key):
+                written[section] = {**written[section], key: f"${{{name}}}"}
+        home_assistant = self._dotenv.get("HA_MCP_URL")  # As in xiaozhi-mini's .env, unless it is still the example.
+        is_spoken_for = "HA_MCP_URL" in self._ini.text() or self._ini.find("upstream", "ha")
+        if home_assistant and "REPLACE_WITH" not in home_assistant and not is_spoken_for:
+            written["upstream ha"] = {"url": "${HA_MCP_URL}"}
+        return written
+
+    def _report(self, section: str, key: str, cause: Text, kind: str) -> None:
         lines = self._ini.places.get(section, {})
         place = place_in("bridge.ini" if lines else ".env", lines.get(key) or lines.get("", 0), one_line(section, 70))
-        self.problems.append(Problem(section if known else "?", place, cause))
+        self.problems.append(Problem(place, cause, key, kind))
 
     def _load(self, section: str, written: Table, earlier: Mapping[str, Any]) -> None:
         kind, _, name = section.partition(" ")
         shape = (NAMED_SECTIONS if name else SINGLE_SECTIONS).get(kind)
         if shape is None:
             choices = [*SINGLE_SECTIONS, *(f"{known} {name or 'NAME'}" for known in NAMED_SECTIONS)]
-            self._report(section, "", Text("unknown section.", "未知的段。") + nearest(section, choices), known=False)
+            cause = Text("unknown section.", "未知的段。") + nearest(section, choices)
+            self._report(section, "", cause, "unknown_section")
             return
         before = len(self.problems)
+        built = self._build(section, shape, written)
+        problems = self.problems[before:]
+        if not problems:
+            self.sections[section] = built
+        elif section in earlier:
+            kept = earlier[section]
+            if not isinstance(kept, Endpoint) or self._taken.setdefault(url_identity(kept.url), section) == section:
+                self.sections[section] = kept
+        elif not name:
+            self.sections[section] = built
+        elif isinstance(built, Member) and all(p.kind == "unset" and p.key != "user" for p in problems):
+            self._lacking[section] = built.user, tuple(kind for kind in HOOKS if written.get(kind))
+
+    def _build(self, section: str, shape: Any, written: Table) -> Any:
+        """A section from its good keys. What is wrong with it is reported."""
+        name, before = section.partition(" ")[2], len(self.problems)
         values: Json = {"section": section, "name": name} if name else {}
         if issubclass(shape, Member):
             values.update(self.access(), user=name)
-        implied = {key: f"${{{var}}}" for key, var in SET_BY_VARIABLE.get(kind, {}).items() if self.variable(var)}
-        for key, text in {**written, **{k: v for k, v in implied.items() if not written.get(k)}}.items():
+        for key, text in written.items():
             try:
                 self._read_key(shape, key, text, values)
             except Fault as fault:
-                self._report(section, key, Text(f"{clip(key, 24)}: ", f"{clip(key, 24)}：") + fault.text)
+                cause = Text(f"{clip(key, 24)}: ", f"{clip(key, 24)}：") + fault.text
+                if re.search(r"\s[#;]", text):
+                    cause += Text(" A comment needs a line of its own.", "注释要单独写一行。")
+                self._report(section, key, cause, fault.kind)
         built = shape(**values)
         if name and len(self.problems) == before:
             try:
                 self._check_section(built)
             except Fault as fault:
-                self._report(section, getattr(fault, "key", ""), fault.text)
-        if len(self.problems) > before:
-            causes = [problem.cause.en for problem in self.problems[before:]]
-            if isinstance(built, Member) and all(" is not set." in c and not c.startswith("user") for c in causes):
-                self.roster[section] = built.user, tuple(kind for kind in HOOKS if written.get(kind))
-            built = earlier.get(section, None if name else built)
-            if isinstance(built, Endpoint) and self._taken.setdefault(url_identity(built.url), section) != section:
-                return
-        if built:
-            self.sections[section] = built
+                self._report(section, fault.key if isinstance(fault, Mistake) else "", fault.text, fault.kind)
+        return built
 
     def _expand(self, text: str) -> str:
         def value(match: "re.Match[str]") -> str:
             name = match.group(1)
             self._used.add(name)
             if not self.variable(name):
-                raise Fault(f"{name} is not set. Put {name}=... in .env.", f"{name} 未设置。请在 .env 里写 {name}=…。")
+                raise Fault(
+                    f"{name} is not set. Put {name}=... in .env.", f"{name} 未设置。请在 .env 里写 {name}=…。", "unset"
+                )
             SECRETS.add_setting(name, self.variable(name))
             return self.variable(name)
 
@@ -1706,7 +1788,10 @@ class Config:
         if field.type is Command:  # Split first, so that a variable with spaces in it stays one word.
             words = values[name] = tuple(map(self._expand, split_command(text)))
             for option, word in zip(("", *words), words):
-                SECRETS.add_setting(*(word.split("=", 1) if word[:1] == "-" and "=" in word else (option, word)))
+                if re.match(r"[\w-]+=", word):
+                    SECRETS.add_setting(*word.split("=", 1))
+                else:
+                    SECRETS.add_setting(option if option.startswith("-") else "", word)
             return
         text = self._expand(unquoted(text))
         if field.type == Table:
@@ -1782,24 +1867,29 @@ class Config:
                 raise Fault("needs either command or url.", "command 和 url 必须二选一。")
             for name, value in built.header.items():
                 if not is_plain_header(name, value):
-                    raise Mistake("header." + name, Text("a header must be plain ASCII.", "请求头只能含 ASCII 字符。"))
+                    raise Mistake(
+                        "header." + name,
+                        f"header.{name} must be plain ASCII. It may have an invisible character.",
+                        f"header.{name} 只能含 ASCII 字符，里面可能有看不见的字符。",
+                    )
         elif isinstance(built, Declared):
             self._check_declared(built)
         for key, claim in claims:
             if claim in self._taken:
                 other = self._taken[claim]
-                raise Mistake(key, Text(f"[{other}] already has this {key}.", f"[{other}] 已经用了这个 {key}。"))
+                raise Mistake(key, f"[{other}] already has this {key}.", f"[{other}] 已经用了这个 {key}。", "exists")
         self._taken.update((claim, built.section) for _, claim in claims)
 
     @staticmethod
     def _check_declared(tool: Declared) -> None:
         if not tool.command or set(PLACEHOLDER.findall(tool.command[0])) & set(tool.arg):
-            raise Mistake("command", Text("command must start with a fixed program.", "command 必须以固定的程序开头。"))
-        for name in set(tool.arg) - set(PLACEHOLDER.findall(" ".join(tool.command))):
-            raise Mistake("arg." + name, Text(f"command has no {{{name}}}.", f"command 里没有 {{{name}}}。"))
+            raise Mistake("command", "command must start with a fixed program.", "command 必须以固定的程序开头。")
+        for name in tool.arg:
+            if name not in PLACEHOLDER.findall(" ".join(tool.command)):
+                raise Mistake("arg." + name, f"command has no {{{name}}}.", f"command 里没有 {{{name}}}。")
         for word in tool.command:
             if PLACEHOLDER.fullmatch(word) and word[1:-1] not in tool.arg:
-                raise Mistake("command", Text(f"{word} needs arg.{word[1:-1]}.", f"{word} 缺少 arg.{word[1:-1]}。"))
+                raise Mistake("command", f"{word} needs arg.{word[1:-1]}.", f"{word} 缺少 arg.{word[1:-1]}。")
 
 
 class Editor:
@@ -1808,7 +1898,7 @@ class Editor:
     def __init__(self, home: str) -> None:
         self.ini = Ini(read_config_file(home, "bridge.ini"))
         self.config = Config(home, ini=self.ini)
-        self._known = collections.Counter(problem.cause.en for problem in self.config.problems)
+        self._causes = collections.Counter(problem.cause.en for problem in self.config.problems)
 
     @classmethod
     @contextlib.contextmanager
@@ -1821,14 +1911,14 @@ class Editor:
                 editor.check()
                 write_atomically(os.path.join(home, "bridge.ini"), [editor.ini.text().encode("utf-8")])
 
-    def check(self, excused: str = "\0") -> None:
-        """Raise the first problem that the changes since the last check have brought, unless it says `excused`."""
+    def check(self, excused: Words = ()) -> None:
+        """Raise the first problem that the changes since the last check have brought, unless its kind is excused."""
         problems = Config(self.config.home, ini=self.ini).problems
         causes = collections.Counter(problem.cause.en for problem in problems)
         for problem in problems:
-            if causes[problem.cause.en] > self._known[problem.cause.en] and excused not in problem.cause.en:
-                raise problem.cause.fault()
-        self._known = causes
+            if causes[problem.cause.en] > self._causes[problem.cause.en] and problem.kind not in excused:
+                raise problem.cause.fault(problem.kind)
+        self._causes = causes
 
     def endpoint(self, name: str) -> str:
         """The section of an endpoint, by its name or its user."""
@@ -1854,7 +1944,7 @@ class Editor:
     def _free_section(self, kind: str, name: str) -> str:
         name = check_name(name)
         if self.ini.find(kind, name):
-            raise Fault(f"[{kind} {name}] already exists.", f"[{kind} {name}] 已经存在。")
+            raise Fault(f"[{kind} {name}] already exists.", f"[{kind} {name}] 已经存在。", "exists")
         return f"{kind} {name}"
 
     def add_endpoint(self, name: str, url: str, user: str, language: str) -> str:
@@ -1889,10 +1979,10 @@ class Editor:
                 self.ini.update(agent.section, {"accept_from": ", ".join(names)})
 
     def remove_endpoint(self, name: str) -> None:
-        section = self.endpoint(name)
-        self.ini.remove(section)
-        for values in Config(self.config.home, ini=self.ini).implied.values():
-            variable = values["url"][2:-1]
+        self.ini.remove(self.endpoint(name))
+        implied = list(Config(self.config.home, ini=self.ini).implied.values())
+        if implied:
+            variable = VARIABLE.findall(implied[0]["url"])[0]
             raise Fault(
                 f"With no endpoint left, {variable} would supply one. Unset it, or take it out of .env, first.",
                 f"没有接入点时会改用 {variable}。请先从 .env 或环境变量里删掉它。",
@@ -1909,9 +1999,12 @@ class Editor:
             raise Fault(f"The groups are: {', '.join(GROUPS)}.", f"工具组有：{'、'.join(GROUPS)}。")
         section = self.endpoint(endpoint) if endpoint else "bridge"
         access = self.config.sections.get(section, self.config.bridge)
-        for key, wanted in (("enable", on and group in OPT_IN_GROUPS), ("disable", not (on or group in OPT_IN_GROUPS))):
-            groups = [name for name in getattr(access, key) if name != group] + [group] * wanted
-            if set(groups) != set(getattr(access, key)):
+        is_opt_in = group in OPT_IN_GROUPS
+        for key, belongs in (("enable", on and is_opt_in), ("disable", not on and not is_opt_in)):
+            groups = getattr(access, key)
+            if belongs != (group in groups):
+                groups = [*groups, group] if belongs else [name for name in groups if name != group]
+                # An endpoint keeps even an empty key, which overrides the one in [bridge].
                 self.ini.update(section, {key: ", ".join(groups) if groups or endpoint else None})
 
     def switch_tool(self, pattern: str, on: bool, endpoint: str) -> None:
@@ -1940,13 +2033,13 @@ class Editor:
                 self.ini, self.config.implied = Ini(before[0]), before[1]
                 label = f"{kind} {one_line(name, MAX_NAME)}".strip()
                 notes.append(Text(f"Skipped {label}: ", f"已跳过 {label}：") + fault.text)
-                known += " already " in fault.text.en
+                known += 1 if fault.kind == "exists" else 0
         return {"taken": taken, "notes": notes, "known": known}
 
     def _import_server(self, name: str, entry: Json) -> List[Text]:
         values = server_values(entry)
         self.ini.update(self._free_section("upstream", name), values)
-        self.check(excused=" is not set.")  # It is still taken, and starts as soon as .env has what it needs.
+        self.check(excused=("unset",))  # It is still taken, and starts as soon as .env has what it needs.
         unset = dict.fromkeys(v for v in VARIABLE.findall(" ".join(values.values())) if not self.config.variable(v))
         return [Text(f"{name} needs {v}=... in .env.", f"{name} 需要在 .env 里写 {v}=…。") for v in unset]
 
@@ -1962,6 +2055,8 @@ def parse_pasted_json(text: str) -> Any:
     def blank(match: "re.Match[str]") -> str:  # Spaces in place of what goes, so that errors keep their column.
         return match.group(1) or {"：": ":", "，": ","}.get(match.group()) or re.sub(r"[^\n]", " ", match.group())
 
+    if not text.strip():
+        raise Fault("The text is empty.", "内容为空。")
     errors = []
     for attempt in (text, re.sub("[“”]", '"', text)):
         attempt = commas.sub(blank, extras.sub(blank, "\n".join(split_lines(attempt))))
@@ -2046,6 +2141,16 @@ def server_values(entry: Json) -> Table:
     return values
 
 
+# ======================================================================================================================
+# Network
+# ======================================================================================================================
+# Network and Http block, and so run in threads; `download` is the way to them from the loop.
+
+USER_AGENT = f"xiaozhi-bridge/{__version__}"
+MAX_REDIRECTS = 5
+Address = Union[ipaddress.IPv4Address, ipaddress.IPv6Address]
+
+
 class Backoff:
     """How long to wait before trying a link or an upstream again."""
 
@@ -2070,16 +2175,6 @@ class Backoff:
 
 def jittered(seconds: float) -> float:
     return seconds * (1 - os.urandom(1)[0] / 765)  # Up to a third less.
-
-
-# ======================================================================================================================
-# Network
-# ======================================================================================================================
-# Everything here blocks, and so runs in threads.
-
-USER_AGENT = f"xiaozhi-bridge/{__version__}"
-MAX_REDIRECTS = 5
-Address = Union[ipaddress.IPv4Address, ipaddress.IPv6Address]
 
 
 class Unsent(Fault):
@@ -2163,10 +2258,14 @@ def basic_credentials(url: SplitResult) -> str:
     return "Basic " + base64.b64encode(pair.encode()).decode()
 
 
+def with_query(url: str, **values: Any) -> str:
+    return url + ("&" if "?" in url else "?") + urlencode(values, errors="replace")
+
+
 def request_target(url: SplitResult) -> Tuple[str, str]:
     """The Host header and the path with its query. Only what cannot go on the wire is escaped."""
     host = url.netloc.rpartition("@")[2]
-    path = quote((url.path or "/") + "?" * bool(url.query) + url.query, safe="!#$%&'()*+,/:;=?@[]^{|}~")
+    path = quote((url.path or "/") + (f"?{url.query}" if url.query else ""), safe="!#$%&'()*+,/:;=?@[]^{|}~")
     return host if host.isascii() else host.encode("idna").decode(), path
 
 
@@ -2318,6 +2417,13 @@ class Network:
         return sock
 
 
+def listen_on(host: str, port: int) -> socket.socket:
+    family, both = socket.AF_INET6 if ":" in host else socket.AF_INET, host == "::" and socket.has_dualstack_ipv6()
+    sock = socket.create_server((host, port), family=family, dualstack_ipv6=both)
+    sock.setblocking(False)
+    return sock
+
+
 class Tether:
     """Lets the loop cut off the request that a thread is blocked in."""
 
@@ -2330,7 +2436,7 @@ class Tether:
         with self._lock:
             self._sock = sock
         if sock and self.is_cut:
-            raise Fault("Cancelled.", "已取消。")
+            raise CANCELLED.fault()
 
     def hurry(self, seconds: float) -> None:
         if self._sock:
@@ -2457,14 +2563,6 @@ class Http:
         raise Fault("Too many redirects.", "重定向次数过多。")
 
 
-def is_readable(sock: socket.socket) -> bool:
-    if sys.platform == "win32":
-        return bool(select.select([sock], [], [], 0)[0])
-    poll = select.poll()  # select() fails on descriptors above 1023.
-    poll.register(sock, select.POLLIN)
-    return bool(poll.poll(0))
-
-
 class Download(NamedTuple):
     status: int
     url: str
@@ -2526,12 +2624,14 @@ class EventStream:
 
     def feed(self, chunk: bytes) -> Iterator[Tuple[str, bytes]]:
         """(name, data) of each event that this chunk completes."""
-        skip, self._after_cr = self._after_cr and chunk[:1] == b"\n", chunk[-1:] == b"\r"
-        for line in self._lines.feed(chunk[skip:].replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
+        if self._after_cr and chunk.startswith(b"\n"):  # The second half of a CRLF.
+            chunk = chunk[1:]
+        self._after_cr = chunk.endswith(b"\r")
+        for line in self._lines.feed(chunk.replace(b"\r\n", b"\n").replace(b"\r", b"\n")):
             if len(line) + len(self._data) > MAX_MESSAGE:
                 raise too_long()
             field, _, value = line.lstrip(codecs.BOM_UTF8).partition(b":")
-            value = value[value[:1] == b" " :]
+            value = value[1:] if value.startswith(b" ") else value
             if not line:
                 name, data = self._name or b"message", bytes(self._data[:-1])
                 self._name, self._data, self.last_id = b"", bytearray(), self._id
@@ -2711,6 +2811,7 @@ class WebSocket:
     def __init__(self, reader: PouringReader, transport: asyncio.Transport) -> None:
         self.largest_sent = 0
         self.closing = False
+        self.on_closing: Callable[[], object] = lambda: None  # From then on, nothing more is sent.
         self.closed_by_us = False  # We began the closing handshake, with no fault on either side.
         self._reader = reader
         self._transport = transport
@@ -2797,12 +2898,14 @@ class WebSocket:
             self.send(b"" if code == NO_STATUS else code.to_bytes(2, "big"), CLOSE)
             self.closing = True
             self._out.flush()
+            self.on_closing()
             self._abort_timer = asyncio.get_running_loop().call_later(self.CLOSE_SECONDS, self.abort, "no close frame")
 
     def abort(self, why: str) -> None:
         self._why = why
         self.closing = True
         self._pong.set()  # No one need wait for it any longer.
+        self.on_closing()
         with contextlib.suppress(AttributeError):  # A TLS transport that has already lost its connection.
             self._transport.abort()
 
@@ -2870,13 +2973,18 @@ def flatten(result: Json) -> str:
         if text and isinstance(text, str):
             return text
     texts = [describe_item(item) for item in content]
-    if structured is not None:  # Servers are told to repeat it as text, and some wrap their text in it.
-        bare = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
-        if bare not in (texts, content) and bare not in texts:
-            parsed = [json_or(text, text) for text in texts]
-            if structured not in parsed and bare not in parsed and bare != parsed:
-                texts.append(without_media(to_json(structured), content))
+    if structured is not None and not is_repetition(structured, content, texts):
+        texts.append(without_media(to_json(structured), content))
     return "\n".join(texts) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
+
+
+def is_repetition(structured: Any, content: List[Any], texts: List[str]) -> bool:
+    """Servers are told to repeat structured content as text, and some wrap their text in one key instead."""
+    bare = next(iter(structured.values())) if isinstance(structured, dict) and len(structured) == 1 else structured
+    if bare in (content, texts, *texts):
+        return True
+    parsed = [json_or(text, text) for text in texts]
+    return structured in parsed or bare in (parsed, *parsed)
 
 
 def without_media(text: str, content: List[Any]) -> str:
@@ -2909,8 +3017,10 @@ class PlainSchema:
     """Rewrites a schema for models that see only its top level's type, properties and required: no $ref is left."""
 
     MAPS = ("properties", "patternProperties", "dependentSchemas")
-    NESTED = ("items", "prefixItems", "additionalProperties", "anyOf", "oneOf", "allOf", "not", "if", "then", "else")
-    NESTED += ("propertyNames", "contains", "additionalItems", "unevaluatedProperties")  # type: ignore[assignment]
+    NESTED = frozenset(
+        "items prefixItems additionalItems contains additionalProperties unevaluatedProperties propertyNames "
+        "anyOf oneOf allOf not if then else".split()
+    )
     TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
     DROPPED = ("$defs", "definitions", "$schema", "$id", "$ref", "$comment", "x-mcp-header")
 
@@ -2926,7 +3036,8 @@ class PlainSchema:
         for key in ("allOf", "anyOf", "oneOf"):
             for branch in map(as_dict, as_list(schema.pop(key, None))):
                 properties = {**as_dict(branch.get("properties")), **properties}
-                required = required + as_list(branch.get("required")) * (key == "allOf")
+                if key == "allOf":
+                    required = required + as_list(branch.get("required"))
         schema.update(type="object", properties=properties)
         schema["required"] = list(dict.fromkeys(name for name in required if isinstance(name, str)))
         return {key: value for key, value in schema.items() if key != "required" or value}
@@ -2942,7 +3053,9 @@ class PlainSchema:
         """Some models' APIs refuse every tool if one schema has such a keyword."""
         if key == "type":
             return not all(kind in self.TYPES for kind in as_list(value) or [value])
-        return not isinstance(value, list if key in ("enum", "required") else bool if key in self.NESTED else object)
+        if key in ("enum", "required"):
+            return not isinstance(value, list)
+        return key in self.NESTED and not isinstance(value, (bool, list, dict))
 
     def _node(self, node: Any, trail: Words, depth: int) -> Json:
         self._nodes += 1
@@ -3033,7 +3146,7 @@ class Call:
 
     def finish_later(self, future: "asyncio.Future[Any]") -> None:
         def on_done(_: object) -> None:
-            error = Fault("Cancelled.", "已取消。") if future.cancelled() else future.exception()
+            error = CANCELLED.fault() if future.cancelled() else future.exception()
             self.finish_with(error_result(error) if error else future.result())
 
         self.cancel = future.cancel
@@ -3129,7 +3242,9 @@ class Parameter(NamedTuple):
             if len(value) <= MAX_ARGUMENT:
                 return value
         elif self.kind is bool:
-            return ("false", "true", "no", "yes", "0", "1").index(str(value).strip().lower()) % 2 == 1
+            word = str(value).strip().lower()
+            if word in ("true", "yes", "1", "false", "no", "0"):
+                return word in ("true", "yes", "1")
         elif self.kind is dict:
             value = from_json(value) if isinstance(value, str) else value
             if isinstance(value, dict):
@@ -3226,6 +3341,7 @@ def builtin(group: str, en: str, zh: str, traits: str = "", **args: Arg) -> Call
     """
 
     def register(function: F) -> F:
+        assert set(traits.split()) <= {"blocks", "rare", "agents"}
         RECIPES[function.__name__] = Recipe(function, group, Text(en, zh), args, traits)
         return function
 
@@ -3289,8 +3405,8 @@ class DeclaredTool(Tool):
                 raise Fault(f"{name} is too long or has special characters.", f"{name} 太长或含有特殊字符。")
         words = [PLACEHOLDER.sub(lambda m: str(values.get(m.group(1), m.group())), word) for word in spec.command]
         for word, template in zip(words, spec.command):
-            if word.startswith("-") and not template.startswith("-"):
-                raise Fault("An argument cannot start with '-'.", "参数不能以“-”开头。")
+            if word.startswith(OPTION_MARKS) and not template.startswith(OPTION_MARKS):
+                raise Fault(f"An argument cannot start with '{word[0]}'.", f"参数不能以“{word[0]}”开头。")
 
         async def run() -> Json:
             return program_result(await run_program(words, folder, env, spec.timeout, encoding=CONSOLE_ENCODING))
@@ -3311,8 +3427,9 @@ MODERN_META = {
     META + "clientCapabilities": {},
     META + "clientInfo": IMPLEMENTATION,
 }
-PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS = -32700, -32600, -32601, -32602
+PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 HEADER_MISMATCH, UNSUPPORTED_VERSION = -32020, -32022
+WRAPPED_HEADER = re.compile(r"^=\?base64\?(.*)\?=$")
 MAX_TOOLS = 10_000  # Of one upstream.
 
 Outcome = Union[Json, Fault]
@@ -3326,7 +3443,7 @@ def refusal(error: Any) -> Fault:
     """A JSON-RPC error from a server."""
     details = as_dict(error).get("data")
     message = str(as_dict(error).get("message", error)) + (f" ({to_json(details)})" if details else "")
-    return Fault(message, message, "refused")
+    return Fault(message, kind="refused")
 
 
 def outcome_unknown(cause: Text) -> Fault:
@@ -3362,16 +3479,23 @@ class Client:
         number = next(self._ids)
         if self.version == MODERN_VERSION:
             params = {**params, "_meta": {**params.get("_meta", {}), **MODERN_META}}
-        self.send({"jsonrpc": "2.0", "id": number, "method": method, "params": params}, headers)
-        self.pending[number] = done
+        self.pending[number] = done  # First, since sending may be what shows that the connection is lost.
+        try:
+            self.send({"jsonrpc": "2.0", "id": number, "method": method, "params": params}, headers)
+        except RecursionError as error:
+            self.resolve(number, as_fault(error))
         return number
 
     async def ask(self, method: str, params: Json) -> Json:
         if self.loss:
             raise self.loss
         future: asyncio.Future[Json] = asyncio.get_running_loop().create_future()
-        self.request(method, params, functools.partial(settle, future))
-        return await future
+        number = self.request(method, params, functools.partial(settle, future))
+        try:
+            return await future
+        finally:
+            if method != "initialize" and not self.loss:
+                self.cancel(number)  # Does nothing if it was answered.
 
     def cancel(self, number: int) -> None:
         if self.pending.pop(number, None):
@@ -3385,8 +3509,8 @@ class Client:
     def lose(self, fault: Fault, fail_pending: bool = True) -> None:
         self.loss = self.loss or fault
         self.upstream.wake.set()
-        for number in list(self.pending) if fail_pending else ():
-            self.resolve(number, fault.text.fault("cut"))
+        while fail_pending and self.pending:
+            self.resolve(next(iter(self.pending)), fault.text.fault("cut"))
 
     def receive(self, message: Any) -> bool:
         """Act on a message from the server. False if it is not JSON-RPC."""
@@ -3435,7 +3559,17 @@ class Client:
             self.listen()
 
     def listen(self) -> None:
-        self.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, lambda _: None)
+        self.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, self._on_unsubscribed)
+
+    def _on_unsubscribed(self, outcome: Outcome) -> None:
+        """A server may end a subscription, so renew it, and look for what was missed."""
+        if isinstance(outcome, dict) or outcome.kind == "cut":
+            asyncio.get_running_loop().call_later(5, self._listen_again)
+
+    def _listen_again(self) -> None:
+        if not self.loss:
+            self.listen()
+            self.upstream.list_again()
 
     async def confirm(self, notification: Json) -> None:
         """Send a notification that must arrive before whatever is sent next."""
@@ -3445,16 +3579,18 @@ class Client:
         tools: List[Any] = []
         cursors: Set[str] = set()
         params: Json = {}
-        while len(tools) <= MAX_TOOLS and len(cursors) <= MAX_TOOLS:
+        size = 0
+        while len(tools) <= MAX_TOOLS and len(cursors) <= MAX_TOOLS and size <= 2 * MAX_MESSAGE:
             page = await self.ask("tools/list", params)
             tools += as_list(page.get("tools"))
-            params = {"cursor": page.get("nextCursor")}
-            if params["cursor"] is None or str(params["cursor"]) in cursors:
+            cursor = page.get("nextCursor")
+            if cursor is None or str(cursor) in cursors:
+                if len(tools) <= MAX_TOOLS:
+                    return tools
                 break
-            cursors.add(str(params["cursor"]))
-        if max(len(tools), len(cursors)) > MAX_TOOLS:
-            raise Fault(f"It lists more than {MAX_TOOLS} tools.", f"它的工具超过了 {MAX_TOOLS} 个。")
-        return tools
+            cursors.add(str(cursor))
+            params, size = {"cursor": cursor}, size + len(to_json(page))
+        raise Fault(f"It lists more than {MAX_TOOLS} tools, or 32 MB.", f"它的工具超过了 {MAX_TOOLS} 个或 32 MB。")
 
 
 class StdioClient(Client):
@@ -3509,7 +3645,7 @@ class StdioClient(Client):
 def header_value(value: Any) -> str:
     """A value as the stateless revision puts it in a header: in base64 unless it is plain."""
     text = value if isinstance(value, str) else to_json(value)
-    if text.isascii() and text.isprintable() and text == text.strip() and not re.fullmatch(r"=\?base64\?.*\?=", text):
+    if text.isascii() and text.isprintable() and text == text.strip() and not WRAPPED_HEADER.match(text):
         return text
     return f"=?base64?{base64.b64encode(text.encode('utf-8', 'replace')).decode()}?="
 
@@ -3563,13 +3699,21 @@ class HttpClient(Client):
         self._session = ""
         self._tethers: Dict[int, Tether] = {}
         self._stream = Tether()
+        self._replying = 0
 
     def _headers(self, accept: str = "application/json, text/event-stream") -> Table:
         headers = {"Accept": accept, "Mcp-Protocol-Version": self.version, "Mcp-Session-Id": self._session}
         return {name: value for name, value in headers.items() if value}
 
     def send(self, message: Json, headers: Optional[Table] = None) -> None:
-        THREADS.start(self._prepare(message, headers))
+        if "method" in message:
+            THREADS.start(self._prepare(message, headers))
+        elif self._replying < 16:  # A server that floods us with pings must not get a thread for each.
+            self._replying += 1
+            in_thread(self._prepare(message)).add_done_callback(self._on_replied)
+
+    def _on_replied(self, _: object) -> None:
+        self._replying -= 1
 
     def _prepare(self, message: Json, extra: Optional[Table] = None) -> Callable[[], None]:
         headers = {**self._headers(), "Content-Type": "application/json", **(extra or {})}
@@ -3689,20 +3833,6 @@ class HttpClient(Client):
         await in_thread(self._prepare(notification))
         THREADS.start(self._follow)
 
-    def listen(self) -> None:
-        """The server may end a subscription, so renew it, and look for what was missed."""
-
-        def renew(outcome: Outcome) -> None:
-            if not self.loss and not (isinstance(outcome, Fault) and outcome.kind != "cut"):
-                self._loop.call_later(5, resume)
-
-        def resume() -> None:
-            if not self.loss:
-                self.listen()
-                self.upstream.list_again()
-
-        self.request("subscriptions/listen", {"notifications": {"toolsListChanged": True}}, renew)
-
     def _follow(self) -> None:
         """Keep open the optional stream on which the server sends what no request asked for."""
         events, backoff, has_worked = EventStream(), Backoff(), False
@@ -3776,6 +3906,20 @@ class SseClient(HttpClient):
         """There is only the one stream."""
 
 
+def check_definition(tool: Json) -> None:
+    """Raise ValueError for a tool that we cannot offer."""
+    if not (isinstance(tool.get("name"), str) and tool["name"]):
+        raise ValueError("it has no name")
+    if as_dict(tool.get("execution")).get("taskSupport") == "required":
+        raise ValueError("it runs only as an MCP task")
+    level: List[Any] = [tool]
+    for _ in range(100):  # Whatever walks a definition later can then recurse freely.
+        level = [item for node in level for item in as_list(node) or as_dict(node).values()]
+        if not level:
+            return
+    raise ValueError("it is nested too deeply")
+
+
 class UpstreamTool(Tool):
     def __init__(self, name: str, upstream: "Upstream", definition: Json, header_paths: Dict[str, Words]) -> None:
         self.original: str = definition["name"]
@@ -3811,10 +3955,7 @@ class Forward:
             client.progress[id(self)] = self.call.on_progress
         self.client = client
         headers = self._headers() if client.version == MODERN_VERSION else None
-        try:
-            self.number = client.request("tools/call", self.params, self._on_outcome, headers)
-        except RecursionError as error:
-            self.end(error_result(error))
+        self.number = client.request("tools/call", self.params, self._on_outcome, headers)
 
     def _headers(self) -> Table:
         headers = {"Mcp-Name": header_value(self.tool.original)}
@@ -3858,7 +3999,7 @@ class Forward:
     def cancel(self, why: Optional[Fault] = None) -> None:
         if self.client:
             self.client.cancel(self.number)
-        self.fail(why or Fault("Cancelled.", "已取消。"))
+        self.fail(why or CANCELLED.fault())
 
     def fail(self, fault: Fault) -> None:
         self.end(error_result(Fault(f"{self.tool.group}: {fault.text.en}", f"{self.tool.group}：{fault.text.zh}")))
@@ -3876,10 +4017,10 @@ class Upstream:
     POLL_SECONDS = 300  # A remote server may change its tools without a word, or die without one.
     MIN_LIST_SECONDS = 0.2  # Between two listings, however often the server announces a change.
 
-    def __init__(self, spec: Server, world: World, on_change: Callable[[], None]) -> None:
+    def __init__(self, spec: Server, world: World, on_change: Callable[[], None], after: Predecessor) -> None:
         self.spec = spec
         self.world = world
-        self.state = "starting"  # Then ready, sleeping or failed.
+        self.state = "starting"  # Then ready, sleeping or failed, and in the end stopped.
         self.error: Optional[Text] = None
         self.output: Deque[str] = collections.deque(maxlen=30)
         self.definitions: List[Tuple[Json, Dict[str, Words]]] = []
@@ -3893,13 +4034,12 @@ class Upstream:
         self._calls = Deadlines(spec.timeout, self._on_timeout)
         self._last_used = time.monotonic()
         self._stale = self._restart_wanted = False
-        self._task: Optional[asyncio.Task[None]] = None
-
-    def start(self, after: "Optional[asyncio.Future[None]]" = None) -> None:
-        self._task = spawn(self._supervise(after))
+        self._after = after  # Its predecessor's end: that may still hold a port or a file.
+        self._task = spawn(self._supervise())
 
     async def stop(self) -> None:
-        await cancel_all([self._task] if self._task else [])
+        await cancel_all([self._task])
+        await wait_out(self._after)
         self.state, self.error = "stopped", Text("It was stopped.", "它已被停止。")
         for forward in list(self._calls.items):
             forward.cancel()
@@ -3943,9 +4083,8 @@ class Upstream:
         forward.cancel(outcome_unknown(cause) if forward.client else cause.fault())
         self.list_again()  # If it cannot answer that either, it hangs, and is restarted.
 
-    async def _supervise(self, after: "Optional[asyncio.Future[None]]") -> None:
-        if after:  # Its predecessor may hold a port or a file.
-            await asyncio.wait([after])
+    async def _supervise(self) -> None:
+        await wait_out(self._after)
         backoff = Backoff()
         while True:
             ready_at = None
@@ -4010,20 +4149,12 @@ class Upstream:
 
     async def _list(self, client: Client) -> None:
         self._stale = False
+        uses_headers = client.version == MODERN_VERSION and not self.spec.command
         definitions = {}
         for tool in map(as_dict, await client.list_tools()):
             try:
-                if not (isinstance(tool.get("name"), str) and tool["name"]):
-                    raise ValueError("it has no name")
-                if as_dict(tool.get("execution")).get("taskSupport") == "required":
-                    raise ValueError("it runs only as an MCP task")
-                nested = [[tool]]
-                while nested[-1]:  # Whatever walks a definition later can then recurse freely.
-                    nested.append([item for n in nested[-1] for item in as_list(n) or as_dict(n).values()])
-                    if len(nested) > 100:
-                        raise ValueError("it is nested too deeply")
-                in_headers = client.version == MODERN_VERSION and not self.spec.command
-                definitions[tool["name"]] = tool, header_parameters(tool.get("inputSchema")) if in_headers else {}
+                check_definition(tool)
+                definitions[tool["name"]] = tool, header_parameters(tool.get("inputSchema")) if uses_headers else {}
             except ValueError as error:
                 self._skip(f"left out the tool {str(tool.get('name'))[:80]}: {error}")
         if list(definitions.values()) != self.definitions:
@@ -4037,25 +4168,30 @@ class Upstream:
 
     async def _serve(self) -> None:
         """Return when it is time to sleep or restart; raise when the connection is lost."""
-        client, idle_stop = cast(Client, self.client), self.spec.idle_stop
-        listed_at = time.monotonic()
+        client, listed_at = cast(Client, self.client), time.monotonic()
         while not self._restart_wanted:
             self.wake.clear()
-            now = time.monotonic()
-            if client.loss and (self.spec.url or not client.pending):
+            if client.loss and (self.spec.url or not client.pending):  # A child's last answers may yet be read.
                 raise client.loss
-            sleep_at = (now if self._calls.items else self._last_used) + idle_stop if idle_stop else math.inf
-            pause = self.MIN_LIST_SECONDS if self._stale else self.POLL_SECONDS if self.spec.url else math.inf
+            now = time.monotonic()
+            idle_since = now if self._calls.items else self._last_used
+            sleep_at = idle_since + (self.spec.idle_stop or math.inf)
+            list_at = listed_at + self._pause_between_lists()
             if now >= sleep_at:
                 log.note(f"upstream {self.spec.name}: idle, so stopped until the next call")
                 self.state = "sleeping"
                 return
-            if now >= listed_at + pause and not client.loss:
+            if now >= list_at and not client.loss:
                 await self._list_while_serving(client)
                 listed_at = time.monotonic()
             else:
-                await self.wake.wait(max(0.01, min(sleep_at - now, listed_at + pause - now, 3600)))
+                await self.wake.wait(max(0.01, min(sleep_at - now, list_at - now, 3600)))
         self.state = "starting"
+
+    def _pause_between_lists(self) -> float:
+        if self._stale:
+            return self.MIN_LIST_SECONDS
+        return self.POLL_SECONDS if self.spec.url else math.inf
 
     async def _list_while_serving(self, client: Client) -> None:
         """List again. A server that is busy with a call, or that refuses, keeps its connection and its old list."""
@@ -4099,7 +4235,7 @@ def name_tools(upstream: Upstream, servers: Sequence[Server], taken: Mapping[str
     prefix, prefixes = upstream_prefix(upstream.spec), [upstream_prefix(server) for server in servers]
     place = [server.name for server in servers].index(upstream.spec.name)
     longer = (other for other in prefixes if other != prefix and other.startswith(prefix))
-    rivals = (*longer, *[prefix] * (prefix in prefixes[:place]))
+    rivals = (prefix,) if prefix in prefixes[:place] else tuple(longer)
     plains = collections.Counter(ascii_name(definition["name"]) for definition, _ in upstream.definitions)
     for definition, header_paths in upstream.definitions:
         original = definition["name"]
@@ -4151,11 +4287,13 @@ class Journal:
     def __init__(self, path: str) -> None:
         self.path = path
         self.tables: Dict[str, Dict[str, Json]] = {}
-        self.revisions: Dict[str, int] = collections.Counter()  # By table; "" counts all changes.
+        self.revision = 0  # Rises with every change.
+        self.revisions: Dict[str, int] = collections.Counter()  # The same for each table.
         self._mutex = threading.Lock()
         self._stamp: object = None
         self._header = b""
         self._offset = self._live = 0
+        self._damaged = False  # The file has lines that cannot be read, and has not yet been set aside.
 
     def rows(self, table: str) -> Dict[str, Json]:
         return self.tables.get(table, {})
@@ -4209,6 +4347,11 @@ class Journal:
                 yield json_bytes([("put", table, key, row)]) + b"\n"
 
     def _rewrite(self) -> None:
+        if self._damaged:
+            self._set_aside()
+        for draft in os.listdir(os.path.dirname(self.path)):  # Of a process that was killed while it did this.
+            if draft.startswith(os.path.basename(self.path) + ".tmp-"):
+                os.unlink(os.path.join(os.path.dirname(self.path), draft))
         header = json_bytes({"format": FORMAT, "id": random_id()}) + b"\n"
         write_atomically(self.path, itertools.chain([header], self._snapshot()))
         self._header, self._stamp = header, file_stamp(self.path)
@@ -4222,12 +4365,13 @@ class Journal:
             elif verb == "put" or key in rows:
                 rows[key] = {**(rows[key] if verb == "set" else {}), **cast(Json, row)}  # Never changed in place.
             self.revisions[table] += 1
-        self.revisions[""] += 1
+        self.revision += 1
 
     def _forget(self) -> None:
+        self.revision += 1
         for table in self.revisions:
             self.revisions[table] += 1
-        self.tables, self._header, self._offset = {}, b"", 0
+        self.tables, self._header, self._offset, self._damaged = {}, b"", 0, False
 
     def _catch_up(self) -> None:
         stamp = file_stamp(self.path)
@@ -4249,12 +4393,12 @@ class Journal:
                     self._apply(self._checked(from_json(line)) if line.strip() else ())
                 except (ValueError, TypeError, AttributeError):
                     damaged = True
-        if damaged:
-            self._set_aside()
-        if damaged or not line.endswith(b"\n"):
-            self._rewrite()
-        else:
-            self._header, self._offset, self._stamp = header, stamp[1], stamp
+        self._header, self._offset, self._stamp = header, stamp[1], stamp
+        self._damaged |= damaged
+        if self._damaged or not line.endswith(b"\n"):
+            self._header = b""  # Nothing is appended until it has been rewritten.
+            with contextlib.suppress(OSError):  # On a full disk it can still be read.
+                self._rewrite()
 
     @staticmethod
     def _checked(changes: List[Change]) -> List[Change]:
@@ -4269,6 +4413,7 @@ class Journal:
         copy = random_id(self.path + local_time(time.time(), ".corrupt-%Y%m%d-"), 2)
         with open(self.path, "rb") as file:
             write_atomically(copy, iter(lambda: file.read(CHUNK), b""))
+        self._damaged = False
         log.note(f"{os.path.basename(self.path)} is corrupt: kept it as {copy}, and carried on with what could be read")
 
 
@@ -4295,7 +4440,8 @@ def name_taken(name: str, section: str) -> Fault:
 class PostOffice:
     """Mail, tasks and reminders. It knows users by name and nothing of doors.
 
-    The methods below `run` are operations: give one to `run`, which calls it in a thread with the journal open.
+    Whatever reads or changes the journal is an operation: give it to `run`, which calls it in a thread with the
+    journal open. `people`, and so `person`, `peers` and `accepts`, may also be used on the loop.
     """
 
     POLL_SECONDS = 0.05  # Only while someone waits for an arrival.
@@ -4308,10 +4454,11 @@ class PostOffice:
         self.people: Dict[str, Person] = {}  # By folded name. Replaced, never changed, so the loop may read it.
         self._config = config
         self._basis: object = None
-        self._due: Tuple[int, float] = (0, math.inf)
-        self._reported = 0
-        self._quiet = ("", 0.0)
-        self._noticed: Dict[str, Tuple[int, int]] = {}  # By mailbox: its revision and its last message when last told.
+        self._due_revision, self._next_due = 0, math.inf
+        self._reported: object = None
+        self._quiet_for, self._quiet_until = "", 0.0
+        self._noticed_at: Dict[str, Optional[int]] = {}  # By mailbox: its revision when its owner was last told,
+        self._noticed_up_to: Dict[str, int] = {}  # and the last message that it then had.
         self._update_people()
 
     async def configure(self, config: Config) -> None:
@@ -4323,7 +4470,7 @@ class PostOffice:
             self._update_people()
 
     def is_stale(self) -> bool:
-        return self.journal.is_stale() or time.time() >= self._due[1]
+        return self.journal.is_stale() or time.time() >= self._next_due
 
     async def refresh(self) -> None:
         """Take in what other processes have written, and deliver reminders that are due."""
@@ -4334,28 +4481,35 @@ class PostOffice:
         await self.run(lambda: self.journal.commit(self._enrol(self.person(name))))
 
     def may_have_news(self, name: str) -> bool:
-        """Whether `notice` is worth a thread. This runs for every call, so it reads no file."""
+        """Whether `notice` is worth a thread. This runs for every call, so it costs at most one stat."""
         now = time.monotonic()
-        if self._quiet[0] == name and now < self._quiet[1]:
+        if name == self._quiet_for and now < self._quiet_until:
             return False
         person = self.people.get(fold(name))
-        told = self._noticed.get(person.id, (0, 0))[0] if person else 0
-        if person and (self.journal.revisions.get(person.box, 0) != told or self.is_stale()):
+        if person and (self.journal.revisions.get(person.box) != self._noticed_at.get(person.id) or self.is_stale()):
             return True
-        self._quiet = name, now + 0.001  # Calls that end together share one look.
+        self._quiet_for, self._quiet_until = name, now + 0.001  # Calls that end together share one look.
         return False
 
-    async def wait(self, caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
-        """Return when the operation `check` says so, when the time is up, or when the caller can wait no longer."""
+    async def wait(self, seconds: float, go_on: Callable[[], bool], check: Callable[..., bool], *args: Any) -> None:
+        """Return when the operation `check` says so, when the time is up, or when `go_on` says no."""
         give_up, seen = time.monotonic() + seconds, -1
-        while time.monotonic() < give_up and caller.patient:
-            if seen != self.journal.revisions[""] or self.is_stale():
-                seen = self.journal.revisions[""]
+        while time.monotonic() < give_up and go_on():
+            if seen != self.journal.revision or self.is_stale():
+                seen = self.journal.revision
                 if await self.run(check, *args):
                     return
             await asyncio.sleep(self.POLL_SECONDS)
 
     async def run(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> T:
+        try:
+            return await self.begin(operation, *args, patience=patience)
+        finally:
+            self.report_change()
+
+    def begin(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> "asyncio.Future[T]":
+        """Start an operation, which runs to its end whether or not anyone still waits for it."""
+
         def job() -> T:
             with self.journal.open(patience):
                 self._update_people()
@@ -4367,12 +4521,13 @@ class PostOffice:
                     self._update_people()
                     self._note_next_reminder()
 
-        try:
-            return await in_thread(job)
-        finally:
-            if self._reported != self.journal.revisions[""]:
-                self._reported, self._quiet = self.journal.revisions[""], ("", 0.0)
-                self.on_change()
+        return in_thread(job)
+
+    def report_change(self) -> None:
+        if self._reported != (self.journal.revision, self.people):
+            self._reported = self.journal.revision, self.people
+            self._quiet_until = 0
+            self.on_change()
 
     # People
 
@@ -4581,55 +4736,58 @@ class PostOffice:
 
     def take(self, name: str, reading: "Reading") -> None:
         """Mark as read what `reading` asks for and its reply has room for. A longer message is read in parts."""
-        rows = self._inbox(name, reading.sender, reading.conversation)
+        box, rows = self.person(name).box, self._inbox(name, reading.sender, reading.conversation)
         unread = [row for row in rows if not row.get("read")]
-        wanted = unread[: reading.limit]
-        if not reading.unread_only:  # Then the newest of the rest, as context.
-            read = [row for row in rows if row.get("read")]
-            wanted += read[::-1][: reading.limit - len(wanted)]
-        box, room = self.person(name).box, reading.room
-        taken: Dict[str, Json] = {}
+        context = [] if reading.unread_only else [row for row in reversed(rows) if row.get("read")]
+        shown = dict(self._as_many_as_fit((unread + context)[: reading.limit], reading))
         changes: List[Change] = []
-        for row in wanted:
-            start = row.get("offset", 0)
+        reading.left = len(unread)
+        for row in (row for row in unread if row["id"] in shown):
+            start, view = row.get("offset", 0), shown[row["id"]]
+            if "partial" in view:
+                changes.append(("set", box, row["id"], {"offset": start + len(view["message"])}))
+            else:
+                changes.append(("set", box, row["id"], {"read": True, "offset": 0}))
+                reading.left -= 1
+            reading.undo.append(("set", box, row["id"], {"read": False, "offset": start}))
+        self.journal.commit(changes)
+        reading.taken = [shown[row["id"]] for row in rows if row["id"] in shown]
+        if not (reading.sender or reading.conversation):
+            self.notice(name)  # Uses it up: the reply itself says whether there is more.
+
+    def _as_many_as_fit(self, rows: List[Json], reading: "Reading") -> Iterator[Tuple[str, Json]]:
+        room = reading.room
+        for row in rows:
+            content, start = row["content"], row.get("offset", 0)
             view = {**self.view(row), "message": ""}
             room -= len(json_bytes(reading.show(view))) + 40
-            end = start + fitting(row["content"], room, start)
-            if taken and (end < len(row["content"]) or room < 4):
-                break
-            view.update(message=row["content"][start:end], **({"partial": True} if end < len(row["content"]) else {}))
+            end = start + fitting(content, room, start)
+            if row is not rows[0] and (end < len(content) or room < 4):
+                return
+            view["message"] = content[start:end]
             room -= len(json_bytes(view["message"]))
-            taken[row["id"]] = view
-            if not row.get("read"):
-                changes.append(
-                    ("set", box, row["id"], {"offset": end} if "partial" in view else {"read": True, "offset": 0})
-                )
-                reading.undo.append(("set", box, row["id"], {"read": False, "offset": start}))
-        self.journal.commit(changes)
-        reading.taken = [taken[row["id"]] for row in rows if row["id"] in taken]
-        reading.left = len(unread) - sum("read" in cast(Json, change[3]) for change in changes)
-        if reading.left:
-            self.notice(name)  # The reply itself says that there is more.
+            yield row["id"], {**view, "partial": True} if end < len(content) else view
 
     def put_back(self, name: str, reading: "Reading") -> None:
         self.journal.commit([c for c in reading.undo if not self.journal.rows(c[1]).get(c[2], {}).get("recalled")])
-        self._noticed.pop(self.person(name).id, None)
+        self._noticed_up_to.pop(self.person(name).id, None)
 
     def notice(self, name: str) -> str:
         """One line about unread mail, if any has arrived since the last such line."""
         person = self.person(name)
-        rows = self.journal.rows(person.box)
-        told = self._noticed.get(person.id, (0, 0))[1]
-        new = list(itertools.takewhile(lambda row: row["seq"] > told, reversed(rows.values())))
-        self._noticed[person.id] = self.journal.revisions[person.box], new[0]["seq"] if new else told
-        for row in new:
-            if not row.get("read"):
-                count, sender = self.position(name)[0], clip(self.name_of(row["from"]), 20)
-                return tr(
-                    f"[You have {count} unread message(s), the latest from {sender}. Call read_messages.]",
-                    f"[你有 {count} 条未读消息，最新一条来自{sender}。请调用 read_messages。]",
-                )
-        return ""
+        told = self._noticed_up_to.get(person.id, 0)
+        newest_first = reversed(self.journal.rows(person.box).values())
+        new = list(itertools.takewhile(lambda row: row["seq"] > told, newest_first))
+        self._noticed_at[person.id] = self.journal.revisions.get(person.box)
+        self._noticed_up_to[person.id] = new[0]["seq"] if new else told
+        latest = next((row for row in new if not row.get("read")), None)
+        if latest is None:
+            return ""
+        count, sender = self.position(name)[0], clip(self.name_of(latest["from"]), 20)
+        return tr(
+            f"[You have {count} unread message(s), the latest from {sender}. Call read_messages.]",
+            f"[你有 {count} 条未读消息，最新一条来自{sender}。请调用 read_messages。]",
+        )
 
     # Reminders
 
@@ -4650,12 +4808,13 @@ class PostOffice:
 
     def _note_next_reminder(self) -> None:
         revision = self.journal.revisions["reminders"]
-        if revision != self._due[0]:
-            self._due = revision, min((row["due"] for row in self.journal.rows("reminders").values()), default=math.inf)
+        if revision != self._due_revision:
+            self._due_revision = revision
+            self._next_due = min((row["due"] for row in self.journal.rows("reminders").values()), default=math.inf)
 
     def _deliver_reminders(self) -> None:
         self._note_next_reminder()
-        if time.time() < self._due[1]:
+        if time.time() < self._next_due:
             return
         with contextlib.suppress(OSError):  # On a full disk they stay due, and reading still works.
             for row in sorted(self.journal.rows("reminders").values(), key=operator.itemgetter("due")):
@@ -4734,24 +4893,24 @@ class PostOffice:
         return self.task(name, key)
 
     def _move_task(self, task: Json, actor: str, status: str, text: str, metadata: Optional[Json] = None) -> None:
-        key = task["task_id"]
+        key, creator, assignee = task["task_id"], task["from"], task["to"]
         extra = {"task_id": key, "conversation_id": task.get("conversation_id"), "metadata": metadata}
         letter = self._letter(actor, text or status, "result", {**extra, "reply_to": task["letter"]})
         letter["content"] = f"{status}: {letter['content']}" if text else status
         update = {"status": status, "updated_at": letter["time"], "result": text or task["result"]}
-        update.update({"result_metadata": metadata} if metadata else {})
-        changes: List[Change] = [
-            ("set", "tasks", key, update),
-            ("set", "box/" + task["to"], task["letter"], {"read": True}),
-        ]
+        if metadata:
+            update["result_metadata"] = metadata
+        changes: List[Change] = [("set", "box/" + assignee, task["letter"], {"read": True})]
         if status not in ENDED:
-            self.journal.commit(changes)
+            self.journal.commit([*changes, ("set", "tasks", key, update)])
             return
-        changes[:1] = [("del", "tasks", key, None), ("put", "tasks", key, {**task, **update})]  # Now the newest.
         ended = [name for name, row in self.journal.rows("tasks").items() if row["status"] in ENDED]
         changes += [("del", "tasks", name, None) for name in ended[: max(0, len(ended) + 1 - KEPT_TASKS)]]
-        told = {task["to"], task["from"] if task["expects_response"] else actor} - {actor}
-        self._post(letter, sorted(told or {actor} & {task["from"]} & {task["to"]}), changes)
+        changes += [("del", "tasks", key, None), ("put", "tasks", key, {**task, **update})]  # Now it is the newest.
+        told = {assignee} if actor != assignee else set()
+        if task["expects_response"] and (actor != creator or creator == assignee):
+            told.add(creator)
+        self._post(letter, sorted(told), changes)
 
     def claim_task(self, agent: Agent) -> Optional[Json]:
         """Mark the oldest task that an agent's worker may run as running, before it runs."""
@@ -4768,12 +4927,12 @@ class PostOffice:
                 return self.task_view(task)
         return None
 
-    def task_status(self, key: str) -> str:
-        return str(self.journal.rows("tasks").get(key, {}).get("status", "cancelled"))
+    def is_cancelled(self, key: str) -> bool:
+        return bool(self.journal.rows("tasks").get(key, {}).get("status") == "cancelled")
 
     def end_work(self, key: str, status: str, text: str) -> None:
-        if self.task_status(key) == "running":
-            task = self.journal.rows("tasks")[key]
+        task = self.journal.rows("tasks").get(key)
+        if task and task["status"] == "running":
             self._move_task(task, task["to"], status, text)
 
     def fail_interrupted(self) -> None:
@@ -4881,20 +5040,21 @@ class Courier:
             if hook is None:
                 return
             done, message = hook
-            for attempt in range(self.HOOK_TRIES if message and getattr(member, kind) else 0):
-                await asyncio.sleep(attempt and self._world.config.bridge.retry_min * 4 ** (attempt - 1))
-                if attempt and await self._post.run(self._post.next_hook, member.user, kind, "") in (
-                    None,
-                    (done, None),
-                ):
-                    break  # It was recalled meanwhile.
-                try:
-                    await self._fire(member, kind, json_bytes(message))
-                    break
-                except (Fault, OSError) as error:
-                    log.note(
-                        f"{kind} of {member.user}, try {attempt + 1} of {self.HOOK_TRIES}: {as_fault(error).text.en}"
-                    )
+            if message and getattr(member, kind):
+                await self._fire_with_retries(member, kind, done, json_bytes(message))
+
+    async def _fire_with_retries(self, member: Member, kind: str, key: str, payload: bytes) -> None:
+        for attempt in range(1, self.HOOK_TRIES + 1):
+            try:
+                await self._fire(member, kind, payload)
+                return
+            except (Fault, OSError) as error:
+                log.note(f"{kind} of {member.user}, try {attempt} of {self.HOOK_TRIES}: {as_fault(error).text.en}")
+            if attempt < self.HOOK_TRIES:
+                await asyncio.sleep(self._world.config.bridge.retry_min * 4 ** (attempt - 1))
+                hook = await self._post.run(self._post.next_hook, member.user, kind, "")
+                if hook is None or hook[0] != key or hook[1] is None:  # It was recalled or dropped meanwhile.
+                    return
 
     async def _fire(self, member: Member, kind: str, payload: bytes) -> None:
         config = self._world.config
@@ -4907,29 +5067,36 @@ class Courier:
             ran = await run_program(member.on_message, config.home, env, self.HOOK_SECONDS, payload.decode() + "\n")
             failure = f"{ran.verdict().en} {ran.errors[-200:]}" if ran.cut or ran.status else ""
         if failure:
-            raise Fault(failure, failure)
+            raise Fault(failure)
 
     async def _work(self, section: str) -> None:
-        post = self._post
         while getattr(self._world.config.sections.get(section), "worker", None):
             agent = self._world.config.sections[section]
-            task = await post.run(post.claim_task, agent)
+            task = await self._post.run(self._post.claim_task, agent)
             if task is None:
                 return
             key = task["task_id"]
             log.note(f"worker {agent.user}: started {key}")
-            work = spawn(self._run_worker(agent, task))
+            work, cancellation = spawn(self._run_worker(agent, task)), spawn(self._await_cancellation(key))
             try:
-                while not (await asyncio.wait([work], timeout=0.2))[0]:
-                    if post.is_stale():
-                        await post.run(post.task_status, key)
-                    if post.task_status(key) == "cancelled":
-                        break
+                await asyncio.wait([work, cancellation], return_when=asyncio.FIRST_COMPLETED)
             finally:
-                await cancel_all([work])
+                await cancel_all([work, cancellation])
             status, text = ("cancelled", "") if work.cancelled() else work.result()
             log.note(f"worker {agent.user}: {key} {status}")
-            await post.run(post.end_work, key, status, SECRETS.hide(text))
+            await self._insist(lambda: self._post.run(self._post.end_work, key, status, SECRETS.hide(text)))  # noqa: B023
+
+    async def _await_cancellation(self, key: str) -> None:
+        await self._insist(lambda: self._post.wait(math.inf, lambda: True, self._post.is_cancelled, key))
+
+    async def _insist(self, step: Callable[[], Awaitable[object]]) -> None:
+        """A full disk or a busy journal must cost a worker neither its life nor its result."""
+        backoff = Backoff()
+        while True:
+            with contextlib.suppress(Fault, OSError):
+                await step()
+                return
+            await asyncio.sleep(backoff.delay(self._world.config.bridge))
 
     async def _run_worker(self, agent: Agent, task: Json) -> Tuple[str, str]:
         config = self._world.config
@@ -4967,7 +5134,8 @@ class Workspace:
         cache = os.path.join(os.path.dirname(SCRIPT), "__pycache__")
         own = [SCRIPT, cache, *map(config.path, ("bridge.ini", ".env", "data"))]
         if writing:  # Changing a program that the config runs, or the roots that it trusts, would be running code.
-            own += [config.path(config.bridge.ca_file)] * bool(config.bridge.ca_file) + list(self._programs(config))
+            own += self._programs(config)
+            own += [config.path(config.bridge.ca_file)] if config.bridge.ca_file else []
         self._own = {self._key(form) for path in own for form in (os.path.realpath(path), self._unresolved(path))}
         self._own_files = {stamp for stamp in map(self._identity, own) if stamp}
 
@@ -5009,7 +5177,9 @@ class Workspace:
         if re.search(r"[\0\ud800-\udfff]", path) or len(path) > 4 * KB or (WINDOWS and self._is_odd_on_windows(path)):
             raise unusable
         joined = os.path.join(self.root, re.sub(r"^~(/+|$)|^/$", "", path))
-        found = [os.path.realpath(joined)] + [self._unresolved(os.path.normpath(joined))] * whole_tree
+        found = [os.path.realpath(joined)]
+        if whole_tree:
+            found.append(self._unresolved(os.path.normpath(joined)))
         if os.path.realpath(found[0]) != found[0]:  # At a loop of links, realpath leaves the rest unresolved.
             raise unusable
         for real in found:
@@ -5132,9 +5302,8 @@ def read_file(caller: Caller, path: str, start_line: int = 1, lines: int = 2000,
     end = start + len(text.encode())
     if end < size:
         onward = f"start_line={start_line + len(whole)}" if whole and not offset else f"offset={end}"
-        text += "\n" * (text[-1:] != "\n") + tr(
-            f"[The file goes on: read with {onward}.]", f"[文件未完：用 {onward} 继续读。]"
-        )
+        text += "" if text.endswith("\n") else "\n"
+        text += tr(f"[The file goes on: read with {onward}.]", f"[文件未完：用 {onward} 继续读。]")
     if not size:
         return tr("(The file is empty.)", "（文件为空。）")
     return text.lstrip("\ufeff") or tr("(Nothing there: past the end.)", "（已超出文件末尾。）")
@@ -5209,13 +5378,13 @@ def list_directory(caller: Caller, path: str = ".", offset: int = 0) -> str:
         raise Fault(f"{path} is not a folder.", f"{path} 不是文件夹。")
     most = 500_000
     entries = itertools.islice(workspace.entries(folder), most)
-    names = sorted(entry.name + "/" * entry.is_dir(follow_symlinks=False) for entry in entries)
+    names = sorted(entry.name + "/" if entry.is_dir(follow_symlinks=False) else entry.name for entry in entries)
     lines = []
     for name in names[offset : offset + MAX_LISTED]:
         stamp = not name.endswith("/") and not os.path.islink(f"{folder}/{name}") and file_stamp(f"{folder}/{name}")
         lines.append(f"{name} ({human_size(stamp[1])})" if stamp else name)
     if len(names) > offset + MAX_LISTED:
-        total, onward = f"{len(names)}{'+' * (len(names) == most)}", offset + MAX_LISTED
+        total, onward = f"{len(names)}{'+' if len(names) == most else ''}", offset + MAX_LISTED
         lines.append(
             tr(f"[{total} entries in all: go on with offset={onward}.]", f"[共 {total} 项：用 offset={onward} 继续。]")
         )
@@ -5425,7 +5594,7 @@ def is_text(page: Download) -> bool:
 
 
 def describe_binary(page: Download) -> str:
-    what = f"{clip(page.headers.get_content_type(), 60)}, {human_size(len(page.body))}{'+' * (not page.complete)}"
+    what = f"{clip(page.headers.get_content_type(), 60)}, {human_size(len(page.body))}{'' if page.complete else '+'}"
     return tr(f"[Not text: {what}]", f"[不是文本：{what}]")
 
 
@@ -5447,7 +5616,7 @@ async def fetch_page(caller: Caller, url: str, max_length: int = 8000, start: in
     if page.status >= 400:
         raise Fault(f"The site answered HTTP {page.status}.", f"网站返回 HTTP {page.status}。")
     if not is_text(page):
-        raise Fault(describe_binary(page), describe_binary(page))
+        raise Fault(describe_binary(page))
     end = start + max_length
     title, text, whole = await in_thread(main_text, page, end)
     lines = [title, text[start:end] or tr("(The page has no text here.)", "（网页此处没有文字。）")]
@@ -5496,8 +5665,8 @@ def real_link(link: str) -> str:
     """Where a result leads, without the engine's redirector; empty for an advertisement."""
     with contextlib.suppress(ValueError):
         parts = urlsplit(link)
-        query, host = dict(parse_qsl(parts.query)), parts.hostname or "bing.com duckduckgo.com"
-        if re.search(r"bing\.com|duckduckgo\.com", host):
+        query = dict(parse_qsl(parts.query))
+        if not parts.hostname or parts.hostname.endswith(("bing.com", "duckduckgo.com")):
             if parts.path == "/ck/a":
                 return real_link(base64.urlsafe_b64decode(query.get("u", "")[2:] + "==").decode())
             if parts.path in ("/l/", "/aclick", "/aclk", "/y.js"):
@@ -5575,7 +5744,7 @@ class Engine:
         if page.status in (202, 403, 429):
             return "blocked", []
         if page.status >= 400:
-            raise Fault(f"HTTP {page.status}", f"HTTP {page.status}")
+            raise Fault(f"HTTP {page.status}")
         source = decode_page(page)
         hits = [hit for hit in self._hits(source) if hit.title and hit.url]
         if not hits:
@@ -5601,10 +5770,6 @@ class Engine:
             if link and self.ADS.isdisjoint(result.names):
                 snippets = (element.text(self.ADS) for place in places for element in result.find(place))
                 yield Hit(link.text(), real_link(link.link), next(filter(None, snippets), ""))
-
-
-def with_query(url: str, **values: Any) -> str:
-    return url + ("&" if "?" in url else "?") + urlencode(values, errors="replace")
 
 
 NO_ENGINES = Text("Every search engine is switched off.", "搜索引擎都已关闭。")
@@ -5827,7 +5992,7 @@ def parse_time(text: str) -> float:
             if match.group(1):
                 return datetime.datetime(year, month, day, hour, minute, second, tzinfo=zone).timestamp() + fraction
             moment = datetime.datetime.now(zone).replace(hour=hour, minute=minute, second=second, microsecond=0)
-            return (moment + datetime.timedelta(days=moment.timestamp() <= time.time())).timestamp()
+            return (moment if moment.timestamp() > time.time() else moment + datetime.timedelta(days=1)).timestamp()
     raise Fault("Write the time as 19:30 or 2030-01-31 19:30.", "时间请写成 19:30 或 2030-01-31 19:30。")
 
 
@@ -5890,7 +6055,8 @@ def password_gen(
     import secrets
 
     letters = "abcdefghijkmnpqrstuvwxyz"  # Without those that are mistaken for 0 and 1.
-    kinds = list(filter(None, (letters, letters.upper() * uppercase, "23456789" * numbers, "!@#$%^&*-_=+?" * symbols)))
+    wanted = {letters: True, letters.upper(): uppercase, "23456789": numbers, "!@#$%^&*-_=+?": symbols}
+    kinds = [kind for kind in wanted if wanted[kind]]
     alphabet = "".join(kinds)
     drawn = ("".join(secrets.choice(alphabet) for _ in range(length)) for _ in itertools.count())
     return "\n".join(itertools.islice((word for word in drawn if all(set(word) & set(kind) for kind in kinds)), count))
@@ -5915,14 +6081,10 @@ class QrCode:
 
     def __init__(self, text: str) -> None:
         data = text.encode("utf-8", "replace")
+        charset = "" if text.isascii() else "011100011010"  # ECI 26: UTF-8.
         for version in range(1, 41):
-            self.version, self.size = version, 17 + 4 * version
-            self._aligners = aligners = version // 7 + 2 if version > 1 else 0
-            modules = (16 * version + 128) * version + 64 - 36 * (version >= 7)
-            total = (modules - ((25 * aligners - 10) * aligners - 55 if aligners else 0)) // 8
-            blocks, check = (int(table.split()[version - 1]) for table in (self.BLOCKS, self.CHECK_BYTES))
-            head = "011100011010" * (not text.isascii()) + f"0100{len(data):0{8 if version < 10 else 16}b}"  # ECI 26
-            capacity = total - blocks * check
+            blocks, check, capacity = self._layout(version)
+            head = f"{charset}0100{len(data):0{8 if version < 10 else 16}b}"
             if data and len(head) + 8 * len(data) <= 8 * capacity:
                 break
         else:
@@ -5930,11 +6092,26 @@ class QrCode:
         bits = (head + self._bits(data) + "0000")[: 8 * capacity]
         bits += "0" * (-len(bits) % 8)
         payload = (int(bits, 2).to_bytes(len(bits) // 8, "big") + b"\xec\x11" * capacity)[:capacity]
+        self.version, self.size = version, 17 + 4 * version
         self._fixed: Dict[Tuple[int, int], bool] = {}
         self._draw_patterns()
         stream = self._bits(self._interleave(payload, blocks, check))
         cells = dict(itertools.zip_longest(self._data_cells(), map(int, stream), fillvalue=0))
         self.rows = min((self._masked(cells, mask) for mask in range(8)), key=self._penalty)
+
+    @staticmethod
+    def _aligners(version: int) -> int:
+        """How many alignment patterns there are to a side."""
+        return version // 7 + 2 if version > 1 else 0
+
+    @classmethod
+    def _layout(cls, version: int) -> Tuple[int, int, int]:
+        """The number of blocks, the check bytes of each, and the bytes left for data."""
+        modules, aligners = (16 * version + 128) * version + 64, cls._aligners(version)
+        modules -= (25 * aligners - 10) * aligners - 55 if aligners else 0
+        modules -= 36 if version >= 7 else 0
+        blocks, check = (int(numbers.split()[version - 1]) for numbers in (cls.BLOCKS, cls.CHECK_BYTES))
+        return blocks, check, modules // 8 - blocks * check
 
     @staticmethod
     def _bits(data: bytes) -> str:
@@ -5972,7 +6149,7 @@ class QrCode:
         return value | remainder
 
     def _draw_patterns(self) -> None:
-        size, fixed, count = self.size, self._fixed, self._aligners
+        size, fixed, count = self.size, self._fixed, self._aligners(self.version)
 
         def draw_target(row: int, column: int, radius: int, light_rings: Tuple[int, ...]) -> None:
             for down, right in itertools.product(range(-radius, radius + 1), repeat=2):
@@ -5984,13 +6161,14 @@ class QrCode:
         for row, column in ((3, 3), (3, size - 4), (size - 4, 3)):
             draw_target(row, column, 4, (2, 4))
         step = 26 if self.version == 32 else 2 * math.ceil((size - 13) / (2 * max(1, count - 1)))
-        centres = [6] * bool(count) + [size - 7 - index * step for index in range(count - 1)]
+        centres = [6, *(size - 7 - index * step for index in range(count - 1))] if count else []
         for centre in itertools.product(centres, repeat=2):
             if centre not in ((6, 6), (6, size - 7), (size - 7, 6)):
                 draw_target(centre[0], centre[1], 2, (1,))
-        for index in range(18 if self.version >= 7 else 0):
-            near, far = index // 3, size - 11 + index % 3
-            fixed[near, far] = fixed[far, near] = bool(self._with_bch(self.version, 0x1F25) >> index & 1)
+        if self.version >= 7:
+            for index in range(18):
+                near, far = index // 3, size - 11 + index % 3
+                fixed[near, far] = fixed[far, near] = bool(self._with_bch(self.version, 0x1F25) >> index & 1)
         self._draw_format(0)
 
     def _draw_format(self, mask: int) -> None:
@@ -6146,7 +6324,7 @@ def evaluate(node: Any) -> Any:
         value = round(value, 15) if called and node.func.id in ("sin", "cos", "tan") else value  # sin(pi) is 0.
     if type(value) not in (int, float):
         raise ValueError if isinstance(value, complex) else TypeError
-    if value.bit_length() > MAX_BITS if isinstance(value, int) else not math.isfinite(value):
+    if abs(value) >= 2**MAX_BITS or (isinstance(value, float) and math.isnan(value)):
         raise OverflowError
     return value
 
@@ -6200,13 +6378,6 @@ def self_test(caller: Caller) -> Json:
     return text_result("\n".join(lines))
 
 
-def check_writable(folder: str) -> None:
-    os.makedirs(folder, 0o700, exist_ok=True)
-    probe = os.path.join(folder, random_id(".probe-"))
-    write_atomically(probe, [b"probe"])
-    os.unlink(probe)
-
-
 # ---- Dev -------------------------------------------------------------------------------------------------------------
 
 
@@ -6222,9 +6393,11 @@ def json_format(caller: Caller, input: str) -> str:
     # Token by token, so that every number, escape and repeated key stays exactly as it was written.
     parts, depth, size = [], 0, 0
     for token in re.findall(r'"[^"\\]*(?:\\.[^"\\]*)*"|\[\s*\]|\{\s*\}|[^\s"\[\]{},:]+|\S', input):
-        depth += (token in ("[", "{")) - (token in ("]", "}"))
-        if token in ("[", "{", ",", "]", "}"):
-            token = "\n" + "  " * depth + token if token in "]}" else token + "\n" + "  " * depth
+        depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token, 0)
+        if token in ("[", "{", ","):
+            token += "\n" + "  " * depth
+        elif token in ("]", "}"):
+            token = "\n" + "  " * depth + token
         parts.append(": " if token == ":" else token)
         size += len(token)
         if size > 8 * MB:
@@ -6303,6 +6476,13 @@ found = itertools.islice(re.finditer(pattern, text), {MAX_MATCHES + 1})
 print(json.dumps([match.regs[:10] for match in found]))"""
 
 
+def is_surely_quick(pattern: str, text: str) -> bool:
+    repeats = sum(map(pattern.count, "*+?{"))
+    steps: int = (len(text) + 2) ** min(repeats + 1, 30) * 2 ** pattern.count("|") * len(pattern)
+    # `steps` bounds the work unless a group or a back-reference is repeated, or a count is huge.
+    return steps < 5_000_000 and not re.search(r"\)\s*[*+{]|#|\\\d|\(\?P=|\d{4}", pattern)
+
+
 @builtin("dev", "Find the matches of a regular expression.", "测试正则表达式。")
 async def regex_test(caller: Caller, pattern: str, text: str) -> str:
     try:
@@ -6311,10 +6491,7 @@ async def regex_test(caller: Caller, pattern: str, text: str) -> str:
         compiled = await in_thread(re.compile, pattern)
     except (re.error, ValueError, OverflowError) as error:
         raise Fault(f"The pattern is not valid: {error}", f"正则表达式无效：{error}") from None
-    repeats = sum(map(pattern.count, "*+?{"))
-    steps = (len(text) + 2) ** min(repeats + 1, 30) * 2 ** pattern.count("|") * len(pattern)
-    # `steps` bounds the work unless a group or a back-reference is repeated, or a count is huge.
-    if steps < 5_000_000 and not re.search(r"\)\s*[*+{]|#|\\\d|\(\?P=|\d{4}", pattern):
+    if is_surely_quick(pattern, text):
         found = [match.regs[:10] for match in itertools.islice(compiled.finditer(text), MAX_MATCHES + 1)]
     else:
         config, command = caller.world.config, (sys.executable, "-ISc", REGEX_PROGRAM)
@@ -6325,7 +6502,7 @@ async def regex_test(caller: Caller, pattern: str, text: str) -> str:
     count = f"{MAX_MATCHES}+" if len(found) > MAX_MATCHES else len(found)
     lines = [tr(f"{count} match(es)", f"{count} 处匹配")]
     for spans in found[:MAX_MATCHES]:
-        whole, *groups = (None if start < 0 else clip(text[start:end], 200) for start, end in spans)
+        whole, *groups = (None if start < 0 else clip(SECRETS.hide(text[start:end]), 200) for start, end in spans)
         lines.append(f"@{spans[0][0]}: {whole}" + (f" {to_json(groups)}" if groups else ""))
     return "\n".join(lines)
 
@@ -6466,8 +6643,8 @@ def with_iso_times(value: Any) -> Any:
     return {**value, **{key: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for key, at in times.items()}}
 
 
-def answer(caller: Caller, data: Json, en: str, zh: str = "") -> str:
-    return to_json(with_iso_times(data)) if caller.door == AGENT else tr(en, zh or en)
+def answer(caller: Caller, data: Json, words: Union[Text, str]) -> str:
+    return to_json(with_iso_times(data)) if caller.door == AGENT else str(words)
 
 
 def message_line(message: Json, outgoing: bool = False) -> str:
@@ -6476,7 +6653,7 @@ def message_line(message: Json, outgoing: bool = False) -> str:
     tags = [local_time(message.get("due") or message["created_at"], "%m-%d %H:%M"), about.get(message["type"])]
     tags.append(message.get("task_id") or (message["message_id"] if outgoing else None))
     text = tr("(recalled)", "（已撤回）") if message["status"] == "recalled" else message["message"]
-    return f"{party} [{' '.join(filter(None, tags))}]: {text}" + "…" * ("partial" in message)
+    return f"{party} [{' '.join(filter(None, tags))}]: {text}{'…' if 'partial' in message else ''}"
 
 
 def wait_allowed(caller: Caller, seconds: float) -> float:
@@ -6484,15 +6661,18 @@ def wait_allowed(caller: Caller, seconds: float) -> float:
     return min(seconds, caller.member.call_deadline * 0.8) if caller.door == VOICE else seconds
 
 
+async def wait_for_post(caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
+    await caller.world.post.wait(wait_allowed(caller, seconds), lambda: caller.patient, check, *args)
+
+
 async def take_mail(caller: Caller, reading: Reading, wait_seconds: float) -> None:
     """Fill `reading`. If the answer can no longer be delivered, the mail is unread again."""
     post, user = caller.world.post, caller.member.user
-    await post.wait(
-        caller, wait_allowed(caller, wait_seconds), post.has_unread, user, reading.sender, reading.conversation
-    )
+    await wait_for_post(caller, wait_seconds, post.has_unread, user, reading.sender, reading.conversation)
     if caller.gone:
         return
-    taking, delivered = spawn(post.run(post.take, user, reading)), False
+    taking = post.begin(post.take, user, reading)
+    delivered = False
     try:
         await asyncio.shield(taking)
         delivered = not caller.gone
@@ -6513,7 +6693,7 @@ async def recall_message(caller: Caller, message_id: str) -> str:
     post = caller.world.post
     was_read = await post.run(post.recall, caller.member.user, message_id.strip())
     late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text("", "")
-    return answer(caller, {"status": "recalled", "was_read": was_read}, "Recalled." + late.en, "已撤回。" + late.zh)
+    return answer(caller, {"status": "recalled", "was_read": was_read}, Text("Recalled.", "已撤回。") + late)
 
 
 @builtin(
@@ -6542,20 +6722,17 @@ async def send_message(
     if action == "list_users":
         await post.refresh()
         peers = list_names(post.peers(user))
-        return answer(
-            caller,
-            {"you": user, "agents": list_users(caller)},
-            f"You are {user}. Others: {peers}",
-            f"你是{user}。其他用户：{peers}",
-        )
+        words = Text(f"You are {user}. Others: {peers}", f"你是{user}。其他用户：{peers}")
+        return answer(caller, {"you": user, "agents": list_users(caller)}, words)
     extra = {"conversation_id": conversation_id, "reply_to": reply_to, "metadata": metadata}
     key, reached, full = await post.run(post.send, user, to, content or message, extra)
-    names, data = list_names(reached), {"message_id": key, "status": "sent", "from": user, "to": list_names(reached)}
+    names = list_names(reached)
+    data = {"message_id": key, "status": "sent", "from": user, "to": names}
     text = Text(f"Sent to {names} ({key}).", f"已发给{names}（{key}）。")
     if full:
         data["mailbox_full"] = list_names(full)
         text += Text(f" Not to {list_names(full)}: the mailbox is full.", f"{list_names(full)}的信箱已满，没有送到。")
-    return answer(caller, data, text.en, text.zh)
+    return answer(caller, data, text)
 
 
 @builtin(
@@ -6576,30 +6753,32 @@ async def read_messages(
     post, user = caller.world.post, caller.member.user
     if action == "get_position":
         unread, total = await post.run(post.position, user)
-        return answer(
-            caller,
-            {"unread": unread, "total": total},
-            f"{unread} unread of {total}.",
-            f"共 {total} 条，未读 {unread} 条。",
-        )
+        words = Text(f"{unread} unread of {total}.", f"共 {total} 条，未读 {unread} 条。")
+        return answer(caller, {"unread": unread, "total": total}, words)
     if action == "reset_position":
         count = await post.run(post.reset_position, user)
-        return answer(
-            caller, {"unread": count}, f"{count} message(s) are unread again.", f"{count} 条消息已恢复为未读。"
-        )
-    if action == "read":
-        reading = Reading(caller.room(), message_line if caller.door != AGENT else with_iso_times, limit)
-        reading.sender = from_
-        await take_mail(caller, reading, wait_seconds)
-        messages, left = reading.taken, reading.left
-        rest = tr(f"[{left} more unread: call read_messages again.]", f"[还有 {left} 条未读：请再调用 read_messages。]")
-        nothing = tr("No new messages.", "没有新消息。")
-    else:
-        messages, total = await post.run(post.listing, user, action == "list_outbox", limit)
-        left = total - len(messages)
-        rest, nothing = tr(f"[And {left} older.]", f"[另有 {left} 条更早的。]"), tr("No messages.", "没有消息。")
-    lines = [message_line(message, action == "list_outbox") for message in messages] + [rest] * bool(left)
-    return answer(caller, {"messages": with_iso_times(messages), "more": left}, "\n".join(lines) or nothing)
+        words = Text(f"{count} message(s) are unread again.", f"{count} 条消息已恢复为未读。")
+        return answer(caller, {"unread": count}, words)
+    if action != "read":
+        return await list_box(caller, action == "list_outbox", limit)
+    reading = Reading(caller.room(), with_iso_times if caller.door == AGENT else message_line, limit)
+    reading.sender = from_
+    await take_mail(caller, reading, wait_seconds)
+    lines, left = [message_line(message) for message in reading.taken], reading.left
+    if left:
+        lines.append(tr(f"[{left} more unread: call read_messages again.]", f"[还有 {left} 条未读：请再次读取。]"))
+    data = {"messages": with_iso_times(reading.taken), "more": left}
+    return answer(caller, data, "\n".join(lines) or tr("No new messages.", "没有新消息。"))
+
+
+async def list_box(caller: Caller, outbox: bool, limit: int) -> str:
+    post = caller.world.post
+    messages, total = await post.run(post.listing, caller.member.user, outbox, limit)
+    lines, older = [message_line(message, outbox) for message in messages], total - len(messages)
+    if older:
+        lines.append(tr(f"[And {older} older.]", f"[另有 {older} 条更早的。]"))
+    data = {"messages": with_iso_times(messages), "more": older}
+    return answer(caller, data, "\n".join(lines) or tr("No messages.", "没有消息。"))
 
 
 @builtin(
@@ -6637,7 +6816,7 @@ async def remind(
     key, people = await post.run(post.remind, user, to, content, due)
     names, when = list_names(people), spoken_time(due)
     data = {"message_id": key, "to": names, "due": due}
-    return answer(caller, data, f"Will remind {names} at {when} ({key}).", f"将在 {when} 提醒{names}（{key}）。")
+    return answer(caller, data, Text(f"Will remind {names} at {when} ({key}).", f"将在 {when} 提醒{names}（{key}）。"))
 
 
 def task_line(task: Json, length: int = MAX_CONTENT) -> str:
@@ -6673,7 +6852,7 @@ async def create_task(
             text += Text(
                 " You are not in its accept_from, so it is not woken.", "你不在它的 accept_from 里，它不会被自动唤醒。"
             )
-    return answer(caller, task, text.en, text.zh)
+    return answer(caller, task, text)
 
 
 @builtin(
@@ -6686,14 +6865,13 @@ async def get_task(caller: Caller, task_id: str = "", wait_seconds: float = 0) -
     post, user = caller.world.post, caller.member.user
     if not task_id.strip():
         tasks = await post.run(post.tasks, user)
-        tasks = [task for task in tasks if task["status"] in ENDED][-10:] + [
-            t for t in tasks if t["status"] not in ENDED
-        ]
+        last_ended = [task for task in tasks if task["status"] in ENDED][-10:]
+        tasks = last_ended + [task for task in tasks if task["status"] not in ENDED]
         lines = "\n".join(task_line(task, 100) for task in tasks)
         return answer(caller, {"tasks": with_iso_times(tasks)}, lines or tr("No tasks.", "没有任务。"))
     task = await post.run(post.task, user, task_id)
     if wait_seconds and task["status"] not in ENDED:
-        await post.wait(caller, wait_allowed(caller, wait_seconds), post.task_moved, user, task)
+        await wait_for_post(caller, wait_seconds, post.task_moved, user, task)
         task = await post.run(post.task, user, task_id)
     return answer(caller, task, task_line(task))
 
@@ -6765,6 +6943,7 @@ FOOTER_BYTES = 140  # The line that says how to get the next page.
 NOTICE_BYTES = 170  # The line about unread mail.
 MAX_HELD_BYTES = 8 * MB  # Or the newest alone, if that is larger.
 MAX_HELD = 500
+MAX_DEFERRED = 4000  # Requests of one connection that wait for upstreams to start, or for the post office.
 # Lets a Chinese query find a tool that is described only in English, and the reverse.
 GLOSSARY = """打开 turn on open, 开灯 turn on light, 关 turn off close, 灯 light, 亮度 brightness, 空调 climate,
     温度 temperature, 窗帘 cover, 门锁 lock, 扫地 vacuum, 音量 volume, 播放 play media, 暂停 pause,
@@ -6855,7 +7034,7 @@ class Catalog:
             return term if not term.isascii() else f" {term} " if len(term) < 3 else " " + stem
 
         words = self._words(query[:200])
-        terms = search_terms(words)[:24] + ["on"] * (" on " in words)
+        terms = search_terms(words)[:24] + (["on"] if " on " in words else [])  # No stop word here: "turn on".
         weights = {character: 0.2 for character in words[:24] if character >= "\u3400"}
         for chinese, *english in map(str.split, GLOSSARY.split(",")):
             related = english if chinese in words else [chinese] if english[-1] in terms else []
@@ -7128,13 +7307,13 @@ class Session(Caller):
             message = from_json(data)
         except ValueError as error:
             log.note(f"{self.member.user}: got a message that is not JSON: {error}")
-            self.refuse(None, rpc_error(PARSE_ERROR, "Parse error"))
+            self.refuse(None, RpcError(PARSE_ERROR, "Parse error"))
         else:
             self.handle(message)
 
     def handle(self, message: Any) -> None:
         if not isinstance(message, dict):
-            self.refuse(None, rpc_error(INVALID_REQUEST, "Send one JSON-RPC object in each message, not a batch"))
+            self.refuse(None, RpcError(INVALID_REQUEST, "Send one JSON-RPC object in each message, not a batch"))
             return
         method, request_id, params = message.get("method"), message.get("id"), as_dict(message.get("params"))
         if "id" not in message or (method is None and ("result" in message or "error" in message)):
@@ -7151,10 +7330,8 @@ class Session(Caller):
                 self._call(Request(self, request_id, modern), params)
             else:
                 self._serve(method, request_id, params, modern)
-        except RpcError as refused:
-            self.refuse(request_id, refused.error)
         except Exception as error:
-            self.refuse(request_id, rpc_error(-32603, SECRETS.hide(str(as_fault(error)))))
+            self.refuse(request_id, error)
 
     @staticmethod
     def is_modern(meta: Json) -> bool:
@@ -7202,9 +7379,9 @@ class Session(Caller):
             self._busy -= 1
             error = None if task.cancelled() else task.exception()
             if error:
-                self.refuse(request_id, rpc_error(-32603, SECRETS.hide(str(as_fault(error)))))
+                self.refuse(request_id, error)
 
-        if self._busy >= 4 * KB:
+        if self._busy >= MAX_DEFERRED:
             work.close()
             raise RpcError(INVALID_REQUEST, "Too many requests at once")
         self._busy += 1
@@ -7221,9 +7398,11 @@ class Session(Caller):
         if not self.gone:
             self._send(self._frame(request_id, b"result", result, modern))
 
-    def refuse(self, request_id: Any, error: Json) -> None:
+    def refuse(self, request_id: Any, error: BaseException) -> None:
+        if not isinstance(error, RpcError):
+            error = RpcError(INTERNAL_ERROR, SECRETS.hide(str(as_fault(error))))
         if not self.gone:
-            self._send(self._frame(request_id, b"error", json_bytes(error)))
+            self._send(self._frame(request_id, b"error", json_bytes(error.error)))
 
     # Calls
 
@@ -7236,6 +7415,7 @@ class Session(Caller):
         tool = self.catalog().tools.get(name)
         if tool is None and may_wait and not self.hub.is_settled():  # They may know it from before we restarted.
             self._later(request.id, self._call_when_settled(request, params))
+            self._running.add(request)
             return
         if tool is None:
             self._refuse_tool(request, name)
@@ -7249,32 +7429,29 @@ class Session(Caller):
 
     async def _call_when_settled(self, request: Request, params: Json) -> None:
         await self.hub.settled()
-        try:
-            if not self.gone:
-                self._call(request, params, may_wait=False)
-        except RpcError as refused:
-            self.refuse(request.id, refused.error)
+        self._running.discard(request)
+        if not (self.gone or request.over):
+            self._call(request, params, may_wait=False)
 
     def _refuse_tool(self, request: Request, name: str) -> None:
         """A model that named a tool to call_tool can correct itself, so it gets a result rather than an error."""
-        name, recipe = one_line(name, 80), RECIPES.get(name)
-        text = Text(f"Unknown tool: {name}.", f"没有工具 {name}。")
-        down = [up for up in self.hub.upstreams.values() if up.error and name.startswith(upstream_prefix(up.spec))]
-        if recipe and recipe.group in GROUPS and not self.member.allows(recipe.group):
-            text += Text(
-                f" The owner can switch it on with: enable {recipe.group}", f"主人可以用 enable {recipe.group} 开启。"
-            )
-        elif down:
-            text += Text(f" {down[0].spec.name} is not available. ", f"{down[0].spec.name} 不可用。") + cast(
-                Text, down[0].error
-            )
-        elif len(self.catalog().tools) < 300:
-            text += nearest(name, self.catalog().tools)
+        name = one_line(name, 80)
+        text = Text(f"Unknown tool: {name}.", f"没有工具 {name}。") + self._why_unknown(name)
         if request.name == "call_tool":
             request.finish(error_result(text.fault()))
             return
         self._count(request, name, "unknown")
         raise RpcError(INVALID_PARAMS, str(text))
+
+    def _why_unknown(self, name: str) -> Text:
+        group = RECIPES[name].group if name in RECIPES else ""
+        if group in GROUPS and not self.member.allows(group):
+            return Text(f" The owner can switch it on with: enable {group}", f"主人可以用 enable {group} 开启。")
+        for server, upstream in self.hub.upstreams.items():
+            if upstream.error and name.startswith(upstream_prefix(upstream.spec)):
+                return Text(f" {server} is not available. ", f"{server} 不可用。") + upstream.error
+        tools = self.catalog().tools
+        return nearest(name, tools if len(tools) < 300 else ())
 
     def _start(self, request: Request, tool: Tool) -> None:
         try:
@@ -7331,8 +7508,8 @@ class Session(Caller):
                 self._later(request.id, self._answer_with_notice(request, result))
             elif not self.gone:
                 self._answer(request, result, "")
-        except (RecursionError, RpcError):
-            failure = error_result(Fault("The result cannot be passed on.", "结果无法转发。"))
+        except Exception as error:  # Whatever happens, a call is answered.
+            failure = error_result(error)
             if request.held:
                 self.hub.shelf.fill(request.held, flatten(failure), True)
             else:
@@ -7349,9 +7526,9 @@ class Session(Caller):
 
     def _answer(self, request: Request, result: Json, notice: str) -> None:
         if self.door != VOICE:
-            content = [*as_list(result.get("content")), *text_result(notice)["content"] * bool(notice)]
             whole = {key: value for key, value in result.items() if key != "resultType"}
-            self._reply(request.id, json_bytes(SECRETS.hide_within({**whole, "content": content})), request.modern)
+            whole["content"] = as_list(result.get("content")) + (text_result(notice)["content"] if notice else [])
+            self._reply(request.id, json_bytes(SECRETS.hide_within(whole)), request.modern)
             return
         text, failed = SECRETS.hide(flatten(result)), bool(result.get("isError"))
         limit = self._result_limit
@@ -7359,10 +7536,8 @@ class Session(Caller):
         if len(reply) > limit:
             held = self.hub.shelf.add(self.member.section)
             self.hub.shelf.fill(held, text, failed)
-            reply = self._frame(
-                request.id, b"result", spoken_result(held.page(self.room()), failed, notice), request.modern
-            )
-        if not self.gone:
+            self._reply(request.id, spoken_result(held.page(self.room()), failed, notice), request.modern)
+        elif not self.gone:
             self._send(reply)
 
 
@@ -7414,11 +7589,11 @@ class Hub(World):
         self._leaving: Set[asyncio.Task[None]] = set()
         self._post_trouble = ""
 
-    async def __aenter__(self: T) -> T:
-        hub = cast(Hub, self)
-        hub._stamps = list(map(file_stamp, hub._files))
-        hub.apply(hub.config)
-        hub._tasks += [spawn(hub._watch_files()), spawn(hub._load_post())]
+    async def __aenter__(self) -> "Hub":
+        self._stamps = list(map(file_stamp, self._files))
+        self.apply(self.config)
+        self._post_task = spawn(self._load_post())
+        self._tasks.append(spawn(keep_doing(self._tick, self.TICK_SECONDS)))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -7445,7 +7620,9 @@ class Hub(World):
 
     def apply(self, config: Config) -> None:
         """Put a config in force, touching only what differs."""
-        self.config, Text.language, log.max_bytes = config, config.language, config.bridge.log_bytes
+        self.config = config
+        Text.language = config.language
+        log.max_bytes = config.bridge.log_bytes
         self.network.configure(config)
         for problem in config.problems:
             log.note(problem.text().en)
@@ -7454,40 +7631,42 @@ class Hub(World):
             if spec.enabled and self._wanted(spec):
                 old = earlier.pop(spec.name, None)
                 if old and dataclasses.replace(old.spec, describe=spec.describe, prefix=spec.prefix) == spec:
-                    old.spec, self.upstreams[spec.name] = spec, old
+                    old.spec = spec
+                    self.upstreams[spec.name] = old
                     continue
-                upstream = self.upstreams[spec.name] = Upstream(spec, self, self._on_tools_change)
-                upstream.definitions = old.definitions if old else []
-                upstream.start(self.retire(old.stop()) if old else None)
+                after = self.retire(old.stop()) if old else None
+                self.upstreams[spec.name] = Upstream(spec, self, self._on_tools_change, after)
+                self.upstreams[spec.name].definitions = old.definitions if old else []
         for old in earlier.values():
             self.retire(old.stop())
         self._on_tools_change()
 
     async def reload(self) -> None:
         async with self._reloading:
-            self._stamps = list(map(file_stamp, self._files))
+            stamps = list(map(file_stamp, self._files))
             try:
                 config = await in_thread(Config, self.config.home, self.config)
             except Exception as error:
                 self.trouble = as_fault(error).text
                 log.note(f"the last good config stays in force: {self.trouble.en}")
-                return
-            log.note("config reloaded")
-            self.trouble = None
-            await self._tend_post(self.post.configure(config))
-            self.apply(config)
+            else:
+                # The post office first, so that a new endpoint's first list names its peers; but never for long.
+                await asyncio.wait([spawn(self._tend_post(self.post.configure(config)))], timeout=0.5)
+                log.note("config reloaded")
+                self.trouble = None
+                self.apply(config)
+            self._stamps = stamps  # Only now, so that the next tick makes up for a reload that was cancelled.
 
-    async def _watch_files(self) -> None:
-        while True:
-            await asyncio.sleep(self.TICK_SECONDS)
-            stamps = list(map(file_stamp, self._files))
-            if stamps != self._stamps:
-                await asyncio.sleep(0.15)  # An editor may be halfway through saving.
-                if stamps == list(map(file_stamp, self._files)):
-                    await self.reload()
-            self.shelf.expire(self.config.bridge.result_seconds)
-            if self._tasks[1].done() and self.post.is_stale():
-                self._tasks[1] = spawn(self._tend_post(self.post.refresh()))
+    async def _tick(self) -> None:
+        stamps = list(map(file_stamp, self._files))
+        if stamps != self._stamps:
+            await asyncio.sleep(0.15)  # An editor may be halfway through saving.
+            if stamps == list(map(file_stamp, self._files)) != self._stamps:
+                await self.reload()
+        self.shelf.expire(self.config.bridge.result_seconds)
+        self.post.report_change()  # Of an operation whose caller has left.
+        if self._post_task.done() and self.post.is_stale():
+            self._post_task = spawn(self._tend_post(self.post.refresh()))
 
     async def _load_post(self) -> None:
         await self._tend_post(self.post.configure(self.config))
@@ -7548,48 +7727,61 @@ class Hub(World):
         return Agent(section="agent " + user, name=user, user=user, tools=tools, **self.config.access())
 
 
-async def serve_stdio(hub: Hub, user: str, tools: Words) -> None:
-    """The door for coding agents: MCP on stdin and stdout, until stdin ends."""
-    loop, ended, lines = asyncio.get_running_loop(), Flag(), Lines(MAX_MESSAGE)
-    hub.post.guest = user
+class StdioDoor:
+    """The door for coding agents: MCP on stdin and stdout. Each has a thread, since Windows cannot poll a pipe."""
 
-    def write(message: bytes) -> None:
-        try:
-            sys.stdout.buffer.write(message + b"\n")
-            sys.stdout.buffer.flush()
-        except OSError:
-            session.close()
-            ended.set()
+    def __init__(self, hub: Hub, user: str, tools: Words) -> None:
+        hub.post.guest = user
+        self._hub = hub
+        self._tools = tools
+        self._loop = asyncio.get_running_loop()
+        self._lines = Lines(MAX_MESSAGE)
+        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._ended = Flag()
+        self._session = Session(hub, hub.member(user, tools), AGENT, self._outbox.put)
 
-    def read() -> None:  # In a thread, since Windows cannot poll a pipe.
+    async def serve(self) -> None:
+        """Until stdin ends, and then until what was asked is answered: a pipe closes before it has its answers."""
+        self._hub.watchers.append(self._follow_changes)
+        on_stop_signals(self._ended.set)
+        THREADS.start(self._read)
+        writing = in_thread(self._write)
+        await self._ended.wait()
+        self._session.patient = False
+        give_up = time.monotonic() + 10
+        while not self._session.is_idle() and time.monotonic() < give_up:
+            await asyncio.sleep(0.01)
+        self._session.close()
+        self._outbox.put(b"")
+        await asyncio.wait([writing], timeout=2)
+
+    def _read(self) -> None:
         with contextlib.suppress(OSError):
             for data in iter(lambda: os.read(0, CHUNK), b""):
-                tell_loop(loop, receive, data)
-        tell_loop(loop, receive, b"\n")
-        tell_loop(loop, ended.set)
+                tell_loop(self._loop, self._receive, data)
+        tell_loop(self._loop, self._receive, b"\n")
+        tell_loop(self._loop, self._ended.set)
 
-    def receive(data: bytes) -> None:
-        for line in lines.feed(data):
+    def _write(self) -> None:
+        with contextlib.suppress(OSError), open(1, "wb", closefd=False) as stdout:
+            for message in iter(self._outbox.get, b""):
+                stdout.write(message + b"\n")
+                stdout.flush()
+        tell_loop(self._loop, self._session.close)
+        tell_loop(self._loop, self._ended.set)
+
+    def _receive(self, data: bytes) -> None:
+        for line in self._lines.feed(data):
             if len(line) > MAX_MESSAGE:
-                session.refuse(None, rpc_error(INVALID_REQUEST, str(too_long())))
+                self._session.refuse(None, RpcError(INVALID_REQUEST, str(too_long())))
             elif line.strip():
-                session.receive(line.lstrip(codecs.BOM_UTF8))
+                self._session.receive(line.lstrip(codecs.BOM_UTF8))
 
-    def follow_changes() -> None:
-        member = hub.member(session.member.user, tools)
-        if isinstance(member, Agent) and member != session.member:
-            session.configure(member)
-        session.announce_change()
-
-    session = Session(hub, hub.member(user, tools), AGENT, write)
-    hub.watchers.append(follow_changes)
-    on_stop_signals(ended.set)
-    THREADS.start(read)
-    await ended.wait()
-    session.patient = False
-    give_up = time.monotonic() + 10
-    while not session.is_idle() and time.monotonic() < give_up:  # A pipe closes before it has its answers.
-        await asyncio.sleep(0.01)
+    def _follow_changes(self) -> None:
+        member = self._hub.member(self._session.member.user, self._tools)
+        if isinstance(member, Agent) and member != self._session.member:
+            self._session.configure(member)
+        self._session.announce_change()
 
 
 # ======================================================================================================================
@@ -7629,11 +7821,13 @@ class Link:
 
     # When the self-hosted relay still holds an old socket for our token, its clean-up of that one unregisters the new
     # one, which stays open but deaf. It is silent even when all is well, so after an end that it may not have seen we
-    # redial once it has been silent for a moment, and after any start once more when its keep-alive has had its time.
-    DEAF_CHECKS = (1, 45)
+    # redial after each of these silences: at once, after its 20 s wait for a stalled socket, and after its keep-alive.
+    # After a clean start the last will do, for a socket that another program left.
+    DEAF_CHECKS = (1, 22, 45)
+    REFUSALS = ("token", "expired")
     RELIST_SECONDS = 0.5  # For a peer that does heed `list_changed` to ask again, and for further changes to gather.
 
-    def __init__(self, hub: Hub, endpoint: Endpoint, unclean: bool, after: "Optional[asyncio.Future[None]]") -> None:
+    def __init__(self, hub: Hub, endpoint: Endpoint, unclean: bool, after: Predecessor) -> None:
         self.hub = hub
         self.endpoint = endpoint
         self.fault: Optional[Fault] = None
@@ -7644,13 +7838,17 @@ class Link:
         self.socket: Optional[WebSocket] = None
         self.tried = Flag()
         self._retry_at = 0.0
-        self._has_worked = False
+        self._has_worked = self._stopping = False
+        self._relists: List[float] = []  # When changed tools have lately made us reconnect.
+        self._after = after
         self._wake = Flag()
         self._deaf_checks = self._checks_after(unclean)
-        self._task = spawn(self._keep_connected(after))
+        self._task = spawn(self._keep_connected())
 
     def _checks_after(self, unclean: bool) -> List[int]:
-        return list(self.DEAF_CHECKS[not unclean :]) if "/mcp_endpoint/" in self.endpoint.url else []
+        if "/mcp_endpoint/" not in self.endpoint.url:
+            return []
+        return list(self.DEAF_CHECKS if unclean else self.DEAF_CHECKS[-1:])
 
     def state(self) -> Tuple[str, Text]:
         if self.session and self.session.listed is not None:
@@ -7658,7 +7856,7 @@ class Link:
         if self.session:
             return "connected", Text("Connected, but not yet asked for the tools.", "已连接，对方还没有获取工具列表。")
         if self.fault:
-            return "refused" if self.fault.kind in ("token", "expired") else "retrying", self.fault.text
+            return "refused" if self.fault.kind in self.REFUSALS else "retrying", self.fault.text
         return "connecting", Text("Connecting.", "正在连接。")
 
     def retry_in(self) -> float:
@@ -7669,9 +7867,10 @@ class Link:
             self.ceiling = MAX_MESSAGE
         self.hub.tallies[endpoint.section] = self.hub.tallies.pop(self.endpoint.section, Tally())
         self.endpoint = endpoint
+        self._relists = []  # The owner's own changes are never held back.
         if self.session:
             self.session.configure(endpoint, self.ceiling)
-        elif self.fault and self.fault.kind not in ("token", "expired", "replaced"):
+        elif self.fault and self.fault.kind not in (*self.REFUSALS, "replaced"):
             self._wake.set()  # The change may be the remedy.
 
     def look_again(self) -> None:
@@ -7685,22 +7884,22 @@ class Link:
             self.socket.close()
 
     async def stop(self) -> None:
+        self._stopping = True
         if self.socket:
             self.socket.close()
-            self._retry_at = math.inf
             await asyncio.wait([self._task], timeout=WebSocket.CLOSE_SECONDS + 1)
         await cancel_all([self._task])
+        await wait_out(self._after)
 
-    async def _keep_connected(self, after: "Optional[asyncio.Future[None]]") -> None:
-        if after:  # Never two sockets on one token.
-            await asyncio.wait([after])
+    async def _keep_connected(self) -> None:
+        await wait_out(self._after)  # Never two sockets on one token.
         backoff = Backoff()
         while True:
             try:
                 delay = await self._connect_once(backoff)
             except Exception as error:
                 delay = self._fail(as_fault(error), backoff, None)
-            if self._retry_at == math.inf:
+            if self._stopping:
                 return
             self._retry_at = time.monotonic() + delay
             self._wake.clear()
@@ -7709,13 +7908,14 @@ class Link:
 
     def _fail(self, fault: Fault, backoff: Backoff, worked_for: Optional[float]) -> float:
         fault, settings = explain_refusal(fault, self.endpoint.url), self.hub.config.bridge
-        if fault.kind in ("token", "expired"):
+        if fault.kind in self.REFUSALS:
             delay = jittered(settings.retry_refused)
         else:
             delay = backoff.delay(settings, None if fault.kind == "replaced" else worked_for)
         # A failure that goes on is logged once, to spare the flash.
         if not self.fault or self.fault.kind != fault.kind:
-            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying{f' in {delay:.0f} s' * (delay > 5)}.")
+            when = f" in {delay:.0f} s" if delay > 5 else ""
+            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying{when}.")
             self.since = time.time()
         self.fault = fault
         self.tried.set()
@@ -7729,29 +7929,30 @@ class Link:
         session = self.session = Session(hub, self.endpoint, VOICE, socket.send)
         session.configure(self.endpoint, self.ceiling)
         session.on_listed = self._on_working
+        socket.on_closing = session.close
         began, calls = time.monotonic(), session.tally.calls
         self._wake.clear()
         tending = spawn(self._tend(socket, session))
+        tending.add_done_callback(lambda _: socket.close())  # An untended link could die unnoticed.
         try:
             closed = await socket.serve(session.receive)
         finally:
             self.session = self.socket = None
-            session.close()
             tending.cancel()
-        lasted = time.monotonic() - began
-        if closed.code == MESSAGE_TOO_BIG and closed.clean:
-            self.ceiling = max(MIN_MESSAGE_BYTES, min(self.ceiling, socket.largest_sent) * 3 // 4)
-            log.note(
-                f"endpoint {self.endpoint.name}: a message was too big (1009); now keeping to {self.ceiling} bytes"
-            )
-            if self.ceiling < session.budget:
-                return 0
-        if not closed.clean or "新连接替换" in closed.reason:
+        lasted, fault = time.monotonic() - began, explain_close(closed)
+        if closed.code == MESSAGE_TOO_BIG and closed.clean and self._shrink(socket.largest_sent) < session.budget:
+            return 0
+        if not closed.clean or fault.kind == "replaced":
             self._deaf_checks = self._checks_after(unclean=True)
-        if socket.closed_by_us and closed.code != POLICY_VIOLATION:
+        if socket.closed_by_us and fault.kind != "token":
             return 0.05  # Lets the server finish with the old socket.
         worked = session.listed is not None or session.tally.calls > calls or lasted >= settings.stable_after
-        return self._fail(explain_close(closed), backoff, lasted if worked else None)
+        return self._fail(fault, backoff, lasted if worked else None)
+
+    def _shrink(self, too_big: int) -> int:
+        self.ceiling = max(MIN_MESSAGE_BYTES, min(self.ceiling, too_big) * 3 // 4)
+        log.note(f"endpoint {self.endpoint.name}: a message was too big (1009); now keeping to {self.ceiling} bytes")
+        return self.ceiling
 
     def _on_working(self) -> None:
         if self.fault or not self._has_worked:
@@ -7787,11 +7988,19 @@ class Link:
             self._wake.clear()
         elif session.announce_change():
             await asyncio.sleep(self.RELIST_SECONDS)
-        elif session.is_idle() and self.hub.is_settled():
+        elif session.is_idle() and self.hub.is_settled() and self._may_relist():
             log.note(f"endpoint {self.endpoint.name}: its tools have changed, so reconnecting")
+            self._relists.append(time.monotonic())
             socket.close()
         else:
-            await asyncio.sleep(0.05)
+            await asyncio.sleep(0.1)
+
+    def _may_relist(self) -> bool:
+        """An upstream whose tools never stop changing gets ever fewer reconnects: in the end, one in ten minutes."""
+        now = time.monotonic()
+        self._relists = [moment for moment in self._relists if now - moment < 3600]
+        excess = len(self._relists) - 5
+        return excess < 0 or now - self._relists[-1] > min(2**excess, 600)
 
 
 class Bridge(Hub):
@@ -7882,11 +8091,14 @@ class Actions:
         raise Fault(f"No endpoint named {name} is running.", f"没有名为 {name} 的接入点在运行。", "missing")
 
     async def _member(self, user: str) -> Member:
+        """Whom to act as, by user or by section name; the owner by default."""
         await self._hub.settled()
-        await self._hub.post.refresh()
-        named = [member.user for member in self._hub.config.members if fold(member.name) == fold(user)]
-        known = fold(user) in self._hub.post.people or not named
-        return self._hub.member(self._hub.post.person(user or ADMIN).name if known else named[0])
+        with contextlib.suppress(Fault, OSError):  # A broken post office must not stop the other tools.
+            await self._hub.post.refresh()
+        for member in self._hub.config.members:
+            if fold(user) == fold(member.name) and fold(user) not in self._hub.post.people:
+                return member
+        return self._hub.member(self._hub.post.person(user or ADMIN).name)
 
     async def _registered(self, name: str) -> bool:
         """Whether this is the name of an agent that has no section."""
@@ -7914,6 +8126,7 @@ class Actions:
             "uptime": round(time.monotonic() - hub.began),
             "revision": hub.revision,
             "panel": (bridge and bridge.panel_url) or None,
+            "panel_trouble": bridge and bridge.panel_trouble,
             "endpoints": len(links),
             "connected": sum(link["connected"] for link in links),
             "links": links,
@@ -7953,7 +8166,7 @@ class Actions:
     async def do_tools(self, as_: str = "", brief: bool = False) -> Json:
         """What a caller has. `brief` is for the panel: no schemas, but also the tools that are switched off."""
         member = await self._member(as_)
-        session = Session(self._hub, member, AGENT if isinstance(member, Agent) else VOICE, len)
+        session = Session(self._hub, member, AGENT if isinstance(member, Agent) else VOICE, lambda _: None)
         link = self._links().get(member.section)
         session.configure(member, link.ceiling if link else MAX_MESSAGE)
         listing, offered = session.listing(), session.catalog().tools
@@ -7992,7 +8205,8 @@ class Actions:
 
     async def do_log(self, after: int = 0) -> Json:
         count, lines = log.recent
-        return {"count": count, "lines": lines[max(0, len(lines) - (count - after)) if after <= count else 0 :]}
+        new = count - after if after <= count else count  # A count from before a restart starts over.
+        return {"count": count, "lines": lines[max(0, len(lines) - new) :]}
 
     async def do_calls(self) -> List[Json]:
         keys = ("time", "user", "tool", "outcome", "seconds")
@@ -8191,20 +8405,8 @@ class Control:
             reply = as_dict(json_or(stream.read()))
         if "result" not in reply:
             error = reply.get("error") or tr("The bridge stopped before it answered.", "桥接在回应之前停止了。")
-            raise Fault(error, error)
+            raise Fault(error)
         return reply["result"]
-
-
-def same_secret(given: str, secret: str) -> bool:
-    """Compares digests, so that the time taken says nothing about the secret."""
-    return bool(secret) and digest(given, 64) == digest(secret, 64)
-
-
-def listen_on(host: str, port: int) -> socket.socket:
-    family, both = socket.AF_INET6 if ":" in host else socket.AF_INET, host == "::" and socket.has_dualstack_ipv6()
-    sock = socket.create_server((host, port), family=family, dualstack_ipv6=both)
-    sock.setblocking(False)
-    return sock
 
 
 # ======================================================================================================================
@@ -8248,13 +8450,13 @@ class Denied(Fault):
 
 def ensure_panel_token(config: Config) -> Config:
     """On the first run, make a token and keep it in .env; on a read-only disk, for this run alone."""
-    if config.panel.token or config.panel.address() is None:
+    if config.panel.token or config.variable("PANEL_TOKEN") or config.panel.address() is None:
         return config
     token = random_id(size=16)
     try:
         text = read_config_file(config.home, ".env")
-        text += "\n" * (text[-1:] not in ("", "\n")) + f"PANEL_TOKEN={token}\n"
-        write_atomically(config.path(".env"), [text.encode()])
+        text += "\n" if text and not text.endswith("\n") else ""
+        write_atomically(config.path(".env"), [f"{text}PANEL_TOKEN={token}\n".encode()])
     except OSError:
         os.environ["PANEL_TOKEN"] = token
     return Config(config.home)
@@ -8295,15 +8497,22 @@ class Panel:
                 with listen_on(*address) as listener:
                     bridge.panel_url, bridge.panel_trouble = panel_url(address[0], listener.getsockname()[1]), None
                     log.note(f"panel: listening at {bridge.panel_url}")
-                    while True:
-                        with contextlib.suppress(ConnectionError):
-                            self._admit(*await self.loop.sock_accept(listener))
+                    await self._accept(listener)
             except OSError as error:
                 trouble = port_trouble(address, error)
                 if not bridge.panel_trouble:
                     log.note(trouble.en)
                 bridge.panel_url, bridge.panel_trouble = "", trouble
                 await asyncio.sleep(10)
+
+    async def _accept(self, listener: socket.socket) -> None:
+        try:
+            while True:
+                with contextlib.suppress(ConnectionError, RuntimeError):  # The latter: there is no thread to be had.
+                    self._admit(*await self.loop.sock_accept(listener))
+        finally:
+            if not WINDOWS:  # Python 3.8 would go on watching this descriptor, whoever gets its number next.
+                self.loop.remove_reader(listener)
 
     def _admit(self, sock: socket.socket, peer: Tuple[Any, ...]) -> None:
         strangers = list(self._connections.values()).count(peer[0])
@@ -8326,10 +8535,7 @@ class Panel:
             try:
                 with contextlib.suppress(OSError):
                     request_handler()(sock, peer, cast(Any, self))
-                    sock.shutdown(socket.SHUT_WR)
-                    sock.settimeout(0.2)  # Closing on a body that we refused to read would reset our answer away.
-                    for _ in zip(range(2 * MAX_BODY // CHUNK), iter(lambda: sock.recv(CHUNK), b"")):
-                        pass
+                    discard_rest(sock)
             finally:
                 tether.hold(None)
                 sock.close()
@@ -8341,6 +8547,15 @@ class Panel:
     def trust(self, sock: socket.socket) -> None:
         """A request has arrived whole, with a token, and may now take its time."""
         self._connections[sock] = ""
+
+
+def discard_rest(sock: socket.socket) -> None:
+    """Closing on a body that we refused to read would reset our answer away."""
+    sock.shutdown(socket.SHUT_WR)
+    sock.settimeout(0.2)
+    for _ in range(2 * MAX_BODY // CHUNK):
+        if not sock.recv(CHUNK):
+            return
 
 
 def port_trouble(address: Tuple[str, int], error: OSError) -> Text:
@@ -8360,7 +8575,8 @@ def request_handler() -> "Type[http.server.BaseHTTPRequestHandler]":
         disable_nagle_algorithm = True
 
         def do_GET(self) -> None:
-            Exchange(self, cast(Panel, self.server)).answer()
+            kind = McpExchange if self.path.partition("?")[0].rstrip("/") == "/mcp" else Exchange
+            kind(self, cast(Panel, self.server)).answer()
 
         do_POST = do_PATCH = do_PUT = do_DELETE = do_OPTIONS = do_GET
 
@@ -8385,7 +8601,7 @@ def content_security_policy() -> str:
 
 
 class Exchange:
-    """One HTTP request, in its own thread."""
+    """One HTTP request, in its own thread: for the page or its API."""
 
     def __init__(self, http: "http.server.BaseHTTPRequestHandler", panel: Panel) -> None:
         self._http = http
@@ -8401,15 +8617,7 @@ class Exchange:
 
     def answer(self) -> None:
         try:
-            is_loopback = self._check_caller()
-            if self._path.rstrip("/") == "/mcp":
-                self._serve_mcp()
-            elif self._path == "/" and self._http.command == "GET":
-                # The page holds no data. Without the token it is a 401, which asks for it or sends the one it has kept.
-                page = PAGE.replace("/*style*/", PAGE_STYLE).replace("/*script*/", PAGE_SCRIPT)
-                self._send(200 if self._is_owner() else 401, page.encode(), "text/html")
-            else:
-                self._serve_api(is_loopback)
+            self._serve(self._check_caller())
         except (ConnectionError, socket.timeout):
             raise
         except Exception as error:
@@ -8421,15 +8629,15 @@ class Exchange:
         """With None for a body, only the head of a stream."""
         self._http.send_response(status)
         headers = {
-            "Content-Type": "" if body == b"" else kind + "; charset=utf-8" * kind.startswith("text/"),
+            "Content-Type": "" if body == b"" else f"{kind}; charset=utf-8" if kind.startswith("text/") else kind,
             "Content-Length": "" if body is None else str(len(body)),
             "Content-Security-Policy": content_security_policy(),
             "X-Content-Type-Options": "nosniff",
             "Referrer-Policy": "no-referrer",
             "Cache-Control": "no-store",
             "Connection": "close",
-            "WWW-Authenticate": "Bearer" * (status == 401),
-            "Allow": "POST" * (status == 405),
+            "WWW-Authenticate": "Bearer" if status == 401 else "",
+            "Allow": "POST" if status == 405 else "",
         }
         for name, value in headers.items():
             if value:
@@ -8483,9 +8691,18 @@ class Exchange:
         finally:
             future.cancel()
 
+    def _serve(self, is_loopback: bool) -> None:
+        if self._path == "/" and self._http.command == "GET":
+            # The page holds no data. Without the token it is a 401, which asks for it or sends the one it has kept.
+            page = PAGE.replace("/*style*/", PAGE_STYLE).replace("/*script*/", PAGE_SCRIPT)
+            self._send(200 if self._is_owner() else 401, page.encode(), "text/html")
+        else:
+            self._serve_api(is_loopback)
+
     def _serve_api(self, is_loopback: bool) -> None:
         steps = self._path.split("/")
-        route = f"{self._http.command} {'/'.join(steps[:3] + ['*'] * (len(steps) > 3) + steps[4:])}"
+        named = {"name": unquote(steps[3])} if len(steps) > 3 else {}
+        route = f"{self._http.command} {'/'.join([*steps[:3], '*', *steps[4:]]) if named else self._path}"
         if not self._is_owner():
             if route == "GET /api/status" and is_loopback and not self._token:
                 status = self._perform("status", {})
@@ -8498,16 +8715,17 @@ class Exchange:
         given = json_or(self._read_body() or b"{}")
         if not isinstance(given, dict):
             raise Denied(400, "The body must be a JSON object.", "请求体必须是 JSON 对象。")
-        named = {"name": unquote(steps[3])} if len(steps) > 3 else {}
         result = self._perform(ROUTES[route], {**self._query, **given, **named})
         if isinstance(result, str):
             self._send(200, SECRETS.hide(result).encode(), "text/plain; version=0.0.4")
         else:
             self._send(200, encode_reply({} if result is None else result, self._language))
 
-    # Streamable HTTP. There are no sessions to keep: the token says who is calling, on every request.
 
-    def _serve_mcp(self) -> None:
+class McpExchange(Exchange):
+    """A request to /mcp: Streamable HTTP. There are no sessions to keep, as every request's token says who calls."""
+
+    def _serve(self, is_loopback: bool) -> None:
         agent = next((agent for agent in self._config.agents if same_secret(self._token, agent.token)), None)
         if agent is None:
             raise Denied(401, "/mcp needs the token of an [agent].", "/mcp 需要某个 [agent] 的 token。")
@@ -8551,7 +8769,7 @@ class Exchange:
         for name, value in repeated.items():
             given = self._headers.get(name, "").strip()
             with contextlib.suppress(ValueError):
-                given = base64.b64decode(given[9:-2]).decode() if re.fullmatch(r"=\?base64\?.*\?=", given) else given
+                given = WRAPPED_HEADER.sub(lambda match: base64.b64decode(match.group(1)).decode(), given)
             if value is not None and given != value:
                 raise RpcError(HEADER_MISMATCH, f"{name} is missing or differs from the body")
         return True
@@ -8563,8 +8781,8 @@ class Exchange:
         if message.get("method") == "notifications/cancelled":
             wanted = as_dict(message.get("params")).get("requestId")
             owners = [other for other in others if other.member.section == agent.section and other.runs(wanted)]
-            for owner in owners if len(owners) == 1 else ():  # Two clients with one token can use the same id.
-                owner.cancel(wanted)
+            if len(owners) == 1:  # Two clients with one token can use the same id.
+                owners[0].cancel(wanted)
         others.add(session)
         try:
             session.handle(message)
@@ -8587,14 +8805,11 @@ class Exchange:
                 if self._has_hung_up():
                     return
                 continue
-            is_last = not data or data.startswith(b'{"jsonrpc":"2.0","id"')
+            message = as_dict(json_or(data))
+            is_last = "method" not in message
             if is_last and not streaming:
-                unknown = (
-                    modern
-                    and len(data) < KB
-                    and as_dict(json_or(data)).get("error", {}).get("code") == METHOD_NOT_FOUND
-                )
-                self._send(404 if unknown else 200 if data else 202, data)
+                is_unknown = modern and as_dict(message.get("error")).get("code") == METHOD_NOT_FOUND
+                self._send(404 if is_unknown else 200 if data else 202, data)
                 return
             if not streaming:
                 self._send(200, None, "text/event-stream")
@@ -9235,10 +9450,6 @@ def run_bridge(given: Invocation) -> None:
         asyncio.run(keep_running(config, control))
 
 
-def is_exposed(path: str) -> bool:
-    return not WINDOWS and os.path.exists(path) and bool(os.stat(path).st_mode & 0o077)
-
-
 def prepare_loop() -> None:
     def report(_: object, context: Json) -> None:
         error = context.get("exception")
@@ -9266,7 +9477,7 @@ async def keep_running(config: Config, control: Control) -> None:
 
 def greet(config: Config, url: str) -> None:
     """A service's output ends up in a system log, so the token is printed only for someone who is there or is new."""
-    if url and (sys.stdout.isatty() or not config.endpoints):
+    if url and config.panel.token and (sys.stdout.isatty() or not config.endpoints):
         print(tr("Panel: ", "面板：") + with_query(url, token=config.panel.token))
     elif url:
         print(tr(f"For the panel's link, run: {own_command()} panel", f"获取面板链接：{own_command()} panel"))
@@ -9406,6 +9617,8 @@ def show_panel(given: Invocation) -> None:
     if address is None:
         raise Fault("The panel is off. Set [panel] listen.", "面板已关闭，请设置 [panel] listen。")
     url = control.ask("status", {})["panel"] if control.is_running() else None
+    if not config.panel.token:
+        raise next(problem for problem in config.problems if problem.key == "token").text().fault()
     print(with_query(url or panel_url(*address), token=config.panel.token))
 
 
@@ -9460,7 +9673,7 @@ def serve_agent(given: Invocation) -> None:
     async def serve() -> None:
         prepare_loop()
         async with Hub(config, may_be_picked) as hub:
-            await serve_stdio(hub, user, tools)
+            await StdioDoor(hub, user, tools).serve()
 
     log.open()
     with contextlib.closing(log):
@@ -9591,7 +9804,7 @@ class Doctor:
             except Fault as fault:
                 return explain_refusal(fault, endpoint.url)
             asyncio.get_running_loop().call_later(0.5, socket.close)  # The relay refuses a token only after its 101.
-            closed = await socket.serve(len)
+            closed = await socket.serve(lambda _: None)
             return None if socket.closed_by_us else explain_refusal(explain_close(closed), endpoint.url)
 
         network = Network(config)
@@ -9600,8 +9813,7 @@ class Doctor:
 
     def _check_links(self, config: Config, ask: Callable[[str, Json], Any]) -> None:
         status = ask("status", {})
-        has_no_port = config.panel.address() and not status["panel"] and status["problems"]
-        self._say(tr("panel port", "面板端口"), has_no_port and status["problems"][-1])
+        self._say(tr("panel port", "面板端口"), status["panel_trouble"])
         running = {link["name"] for link in status["links"] if link["state"] != "off"}
         for endpoint in config.endpoints:
             tested = ask("test_endpoint", {"name": endpoint.name}) if endpoint.name in running else {"ok": True}
@@ -9633,8 +9845,16 @@ class Doctor:
             hidden = sum(tool["on"] and not tool["listed"] for tool in found["tools"])
             used = self._saying("budget", found["bytes"], found["budget"], hidden)
             self._say(tr("tools of ", "工具列表 ") + user, fine=used)
+        try:
+            ask("mail", {})
+        except (Fault, OSError) as error:
+            self._say(tr("mail", "消息"), as_fault(error))
+        if self._online:
+            self._try_services(ask)
+
+    def _try_services(self, ask: Callable[[str, Json], Any]) -> None:
         trials = {"search_web": {"query": "北京 天气"}, "get_weather": {"city": "北京"}}
-        for tool, arguments in trials.items() if self._online else ():
+        for tool, arguments in trials.items():
             try:
                 result = ask("call", {"tool": tool, "arguments": arguments})
                 self._say(tool, result["isError"] and result["text"])
@@ -9756,42 +9976,45 @@ def print_help() -> None:
     print_table([["", known.usage, str(known.summary)] for known in VERBS.values()] + [["", "--version", ""]])
 
 
+def find_home(given: str) -> str:
+    default = "~/.xiaozhi-bridge" if is_installed() else os.path.dirname(SCRIPT)
+    return os.path.abspath(os.path.expanduser(given or os.environ.get("XIAOZHI_BRIDGE_HOME") or default))
+
+
+def configured_language(home: str) -> str:
+    with contextlib.suppress(Fault, OSError):  # A verb that needs the config says what is wrong with it.
+        settings = Ini(read_config_file(home, "bridge.ini")).sections.get("bridge", {})
+        return unquoted(settings.get("language", ""))[:2].lower()
+    return ""
+
+
+def run_verb(given: Invocation, name: str, words: List[str]) -> int:
+    if name not in VERBS:
+        name = one_line(name, 20)
+        raise (Text(f"Unknown command {name}.", f"未知命令 {name}。") + nearest(name, VERBS)).fault()
+    function, usage, _ = VERBS[name]
+    expected = re.sub(r"\[--[^\]]*\]", "", usage).split()[1:]
+    required = [word for word in expected if not word.startswith("[")]
+    if not len(required) <= len(words) <= len(expected) or any(f"--{key}" not in usage for key in given.options):
+        raise Fault(f"Usage: {own_command()} {usage}", f"用法：{own_command()} {usage}")
+    return function(given, *words) or 0
+
+
 def dispatch(arguments: List[str]) -> int:
     try:
         pairs, words = getopt.gnu_getopt(arguments, "h", OPTIONS)
     except getopt.GetoptError as error:
-        raise Fault(
-            f"Bad option {error.opt}. See: {own_command()} --help",
-            f"选项 {error.opt} 有误。查看：{own_command()} --help",
-        ) from None
+        see = f"{own_command()} --help"
+        raise Fault(f"Bad option {error.opt}. See: {see}", f"选项 {error.opt} 有误。查看：{see}") from None
     options = {name.lstrip("-"): value for name, value in pairs}
-    default_home = "~/.xiaozhi-bridge" if is_installed() else os.path.dirname(SCRIPT)
-    home = os.path.abspath(
-        os.path.expanduser(options.pop("home", "") or os.environ.get("XIAOZHI_BRIDGE_HOME") or default_home)
-    )
-    with contextlib.suppress(Fault, OSError):  # A verb that needs the config says what is wrong with it.
-        Text.language = (
-            unquoted(Ini(read_config_file(home, "bridge.ini")).sections.get("bridge", {}).get("language", ""))[
-                :2
-            ].lower()
-            or Text.language
-        )
+    home = find_home(options.pop("home", ""))
+    Text.language = configured_language(home) or Text.language
     if "version" in options:
         print(f"xiaozhi-bridge {__version__}")
-    elif words[:1] in ([], ["help"]) or "help" in options or "h" in options:
+    elif not words or words[0] == "help" or "help" in options or "h" in options:
         print_help()
-    elif words[0] not in VERBS:
-        unknown = Text(f"Unknown command {one_line(words[0], 20)}.", f"未知命令 {one_line(words[0], 20)}。") + nearest(
-            words[0], VERBS
-        )
-        raise unknown.fault()
     else:
-        known, given = VERBS[words[0]], Invocation(home, options)
-        names = re.sub(r"\[--[^\]]*\]", "", known.usage).split()[1:]
-        too_few = len(words) - 1 < sum(not name.startswith("[") for name in names)
-        if too_few or len(words) - 1 > len(names) or any(f"--{name}" not in known.usage for name in options):
-            raise Fault(f"Usage: {own_command()} {known.usage}", f"用法：{own_command()} {known.usage}")
-        return known.function(given, *words[1:]) or 0
+        return run_verb(Invocation(home, options), words[0], words[1:])
     return 0
 
 
