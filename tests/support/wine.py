@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .processes import clean_env
 from .programs import TOOLS, need
+from .waiting import wait_for
 
 
 def windows_path(path):
@@ -26,6 +27,10 @@ def start_wine():
     }
     quiet = dict.fromkeys(("stdin", "stdout", "stderr"), subprocess.DEVNULL)
     options = {"env": clean_env(TOOLS, env), "cwd": TOOLS, "start_new_session": True, **quiet}
-    subprocess.run([need("wineserver"), "--persistent=30"], **options)  # Fails when one is running.
-    subprocess.run([need("wine"), "cmd", "/c", "exit"], check=True, **options)
+
+    def is_up():  # A start can fail, as when the last server is just leaving.
+        subprocess.run([need("wineserver"), "--persistent=30"], **options)  # Fails when one is running.
+        return subprocess.run([need("wine"), "cmd", "/c", "exit"], **options).returncode == 0
+
+    wait_for(is_up, "Wine to start", timeout=60, interval=1)
     return [need("wine"), python], env
