@@ -103,6 +103,7 @@ try:
     import contextlib
     import dataclasses
     import email  # noqa: F401 - Needed only later, but a missing package is best named at once.
+    import errno
     import fnmatch
     import functools
     import getopt
@@ -210,7 +211,7 @@ class Fault(Exception):
     """A failure that a person can act on. It names the cause and, where there is one, the remedy.
 
     `kind` is for the code that must tell some of them apart:
-      of the config:  unset (a variable), exists, missing, unknown_section
+      of the config:  unset (a variable), exists, missing, misplaced, unknown_section
       of dialling:    dns, network, proxy, private, tls, tls_roots, clock, timeout
       of a link:      token, expired, replaced, server, closed
       of an upstream: refused (a JSON-RPC error), http, wrong_door (try another transport), not_mcp, cut (may have run)
@@ -226,6 +227,12 @@ class Fault(Exception):
 
 
 CANCELLED = Text("Cancelled.", "已取消。")
+COMMON_ERRORS = {
+    errno.ENOENT: "找不到文件",
+    errno.EACCES: "没有权限",
+    errno.ENOSPC: "磁盘已满",
+    errno.EROFS: "磁盘只读",
+}
 
 
 def as_fault(error: BaseException) -> Fault:
@@ -234,8 +241,9 @@ def as_fault(error: BaseException) -> Fault:
         return error
     if isinstance(error, OSError):
         cause = error.strerror or str(error) or type(error).__name__
-        cause += f": {error.filename}" if error.filename else ""
-        return Fault(f"The system reports: {cause}", f"系统报告：{cause}")
+        said = COMMON_ERRORS.get(error.errno or 0, cause)
+        where = f": {error.filename}" if error.filename else ""
+        return Fault(f"The system reports: {cause}{where}", f"系统报告：{said}{where}")
     if isinstance(error, RecursionError):
         return Fault("The data is nested too deeply.", "数据嵌套太深。")
     if isinstance(error, ImportError):
@@ -657,7 +665,7 @@ class Log:
         self.max_bytes = MB
         self.recent: Tuple[int, List[str]] = (0, [])  # How many lines were ever written, and the last of them.
         self.calls: Deque[Tuple[float, str, str, str, float]] = collections.deque(maxlen=200)
-        self._pending: Deque[Tuple[float, str]] = collections.deque(maxlen=20000)
+        self._pending: Deque[Tuple[int, str]] = collections.deque(maxlen=20000)
         self._wanted = threading.Event()
         self._writer: Optional[threading.Thread] = None
         self._closing = False
@@ -675,13 +683,13 @@ class Log:
             self._writer.join(2)
 
     def note(self, text: str) -> None:
-        self._pending.append((time.time(), one_line(text, 600)))
+        self._pending.append((int(time.time()), one_line(text, 600)))
         self._wanted.set()
 
     def call(self, user: str, tool: str, outcome: str, seconds: float) -> None:
         now = time.time()
         self.calls.append((now, user, tool, outcome, seconds))
-        self._pending.append((now, f"call {user} {tool} {outcome} {seconds * 1000:.1f} ms"))
+        self._pending.append((int(now), f"call {user} {tool} {outcome} {seconds * 1000:.1f} ms"))
         if not self._wanted.is_set():
             self._wanted.set()
 
@@ -696,14 +704,11 @@ class Log:
                 self._wanted.set()
 
     def _write_pending(self) -> None:
-        lines = []
-        second, stamp = 0, ""
-        for _ in range(len(self._pending)):
-            moment, text = self._pending.popleft()
-            if int(moment) != second:
-                second, stamp = int(moment), local_time(moment, "%Y-%m-%d %H:%M:%S ")
-            lines.append(stamp + text + "\n")
-        self.recent = self.recent[0] + len(lines), (self.recent[1] + lines)[-300:]
+        entries = [self._pending.popleft() for _ in range(len(self._pending))]
+        stamps = {second: local_time(second, "%Y-%m-%d %H:%M:%S") for second in {second for second, _ in entries}}
+        lines = [f"{stamps[second]} {text}\n" for second, text in entries]
+        count, recent = self.recent
+        self.recent = count + len(lines), (recent + lines)[-300:]
         block = "".join(lines)
         if self.path and block:
             self._append(block.encode("utf-8", "replace"))
@@ -1464,32 +1469,41 @@ class Ini:
 
     def _parse(self) -> None:
         self.places: Dict[str, Dict[str, int]] = {}  # Line numbers by section and key; the header's key is "".
+        self._headers: Dict[int, str] = {}  # A section may have several, as when a snippet is pasted at the end.
         tidy, keys = [], {}
         for number, line in enumerate(self.lines, 1):
             line = line.strip()  # Indentation means nothing here, so no value spans lines.
             header = self.HEADER.match(line)
             if header:
                 section = " ".join([header.group(1).lower(), *unquoted(header.group(2)).split()])
-                keys = self.places[section] = {"": number}
+                self._headers[number] = section
+                keys = self.places.setdefault(section, {"": number})
                 line = f"[{section}]"
             elif line and line[0] not in "#;":
                 key = self._key(re.split("|".join(self.DELIMITERS), line)[0])
-                line = "?" if line[0] == "[" or not key else line  # A spoiled header must not pass for a key.
-                keys[key or "?"] = number
+                if line[0] in "[【{" or not key:  # A spoiled header, or JSON, must not pass for a key.
+                    raise self._not_understood(number)
+                if keys.setdefault(key, number) != number:
+                    key, first = one_line(key, 24), keys[key]
+                    cause = Text(f"{key} repeats line {first}. Delete one.", f"{key} 与第 {first} 行重复，请删掉一行。")
+                    raise (place_in("bridge.ini", number) + cause).fault()
             tidy.append(line)
-        parser = configparser.RawConfigParser(delimiters=self.DELIMITERS, default_section="\n")
+        parser = configparser.RawConfigParser(delimiters=self.DELIMITERS, default_section="\n", strict=False)
         parser.optionxform = self._key  # type: ignore[method-assign,assignment]
         try:
             parser.read_file(tidy)
-        except configparser.Error as error:
-            cause = Text("expected [section] or key = value.", "应写成 [段名] 或 键 = 值。")
-            if isinstance(error, (configparser.DuplicateSectionError, configparser.DuplicateOptionError)):
-                cause = Text("this repeats an earlier section or key.", "与前面的段或键重复。")
-            elif isinstance(error, configparser.MissingSectionHeaderError):
-                cause = Text("a [section] line must come first.", "前面缺少 [段名]。")
-            text = place_in("bridge.ini", getattr(error, "lineno", 0) or cast(Any, error).errors[0][0]) + cause
-            raise text.fault() from None
+        except configparser.MissingSectionHeaderError as error:
+            cause = Text("a [section] line must come first.", "前面缺少 [段名]。")
+            raise (place_in("bridge.ini", error.lineno) + cause).fault() from None
+        except configparser.ParsingError as error:
+            raise self._not_understood(error.errors[0][0]) from None
         self.sections = {section: dict(parser.items(section)) for section in parser.sections()}
+
+    def _not_understood(self, number: int) -> Fault:
+        cause = Text("expected [section] or key = value.", "应写成 [段名]（英文方括号）或 键 = 值。")
+        if self.lines[number - 1].lstrip().startswith("{"):
+            cause += Text(" JSON goes into the panel, or to `import`.", "JSON 请粘贴到面板的“服务”页，或用 import。")
+        return (place_in("bridge.ini", number) + cause).fault()
 
     def find(self, kind: str, name: str) -> Optional[str]:
         return next((s for s in self.sections if s.split()[0] == kind and fold(s[len(kind) :]) == fold(name)), None)
@@ -1514,13 +1528,14 @@ class Ini:
         self._parse()
 
     def rename(self, section: str, new: str) -> None:
-        index = self.places[section][""] - 1
-        self.lines[index] = f"[{new}]" + self.lines[index].partition("]")[2]
+        for number, name in self._headers.items():
+            if name == section:
+                self.lines[number - 1] = f"[{new}]" + self.lines[number - 1].partition("]")[2]
         self._parse()
 
     def remove(self, section: str) -> None:
         """Take out a section's header and keys. Comments stay: they are the user's."""
-        numbers = set(self.places[section].values())
+        numbers = {*self.places[section].values(), *(n for n, name in self._headers.items() if name == section)}
         if min(numbers) > 1 and not self.lines[min(numbers) - 2].strip():
             numbers.add(min(numbers) - 1)
         self.lines = [line for number, line in enumerate(self.lines, 1) if number not in numbers]
@@ -1578,6 +1593,8 @@ def check_endpoint_url(url: str) -> str:
         raise Fault(
             "The relay needs a slash before ?token=, as in /mcp/?token=.", "?token= 前面缺少斜杠：/mcp/?token=。"
         )
+    if not url.partition("?")[2].isascii() and not url.endswith("…") and " " not in url:
+        raise Fault("That is not a real token. Copy your own URL.", "这不是真正的令牌，请复制你自己的接入点地址。")
     if url.endswith(("...", "…")):
         raise Fault("The URL is cut short. Copy all of it.", "地址不完整，请完整复制。")
     if " " in url:
@@ -1718,6 +1735,8 @@ class Config:
     def _report(self, section: str, key: str, cause: Text, kind: str) -> None:
         lines = self._ini.places.get(section, {})
         place = place_in("bridge.ini" if lines else ".env", lines.get(key) or lines.get("", 0), one_line(section, 70))
+        if key not in lines and (section, key) in SET_BY_VARIABLE:
+            place = place_in(SET_BY_VARIABLE[section, key], 0)
         self.problems.append(Problem(place, cause, key, kind))
 
     def _load(self, section: str, written: Table, earlier: Mapping[str, Any]) -> None:
@@ -1730,7 +1749,7 @@ class Config:
             return
         before = len(self.problems)
         built = self._build(section, shape, written)
-        problems = self.problems[before:]
+        problems = self._faults_since(before)
         if not problems:
             self.sections[section] = built
         elif section in earlier:
@@ -1741,6 +1760,10 @@ class Config:
             self.sections[section] = built
         elif isinstance(built, Member) and all(p.kind == "unset" and p.key != "user" for p in problems):
             self._lacking[section] = built.user, tuple(kind for kind in HOOKS if written.get(kind))
+
+    def _faults_since(self, count: int) -> List[Problem]:
+        """A key that belongs elsewhere is reported, but is no reason to lose the section that it landed in."""
+        return [problem for problem in self.problems[count:] if problem.kind != "misplaced"]
 
     def _build(self, section: str, shape: Any, written: Table) -> Any:
         """A section from its good keys. What is wrong with it is reported."""
@@ -1757,7 +1780,7 @@ class Config:
                     cause += Text(" A comment needs a line of its own.", "注释要单独写一行。")
                 self._report(section, key, cause, fault.kind)
         built = shape(**values)
-        if name and len(self.problems) == before:
+        if name and not self._faults_since(before):
             try:
                 self._check_section(built)
             except Fault as fault:
@@ -1783,8 +1806,10 @@ class Config:
         field = fields.get(name)
         if field is None or (field.type == Table) != bool(dot and item):
             choices = [f"{f.name}.{item or 'NAME'}" if f.type == Table else f.name for f in fields.values()]
-            unknown = Text("unknown key.", "未知的键。") + nearest(key, choices)
-            raise unknown.fault()
+            raise (
+                self._misplaced(shape, key)
+                or (Text("unknown key.", "没有这个设置项。") + nearest(key, choices)).fault()
+            )
         if field.type is Command:  # Split first, so that a variable with spaces in it stays one word.
             words = values[name] = tuple(map(self._expand, split_command(text)))
             for option, word in zip(("", *words), words):
@@ -1800,6 +1825,15 @@ class Config:
                 SECRETS.add_setting(item, text)
         elif text or field.type == Words:
             values[name] = self._check_value(shape, name, self._convert(field, text))
+
+    @staticmethod
+    def _misplaced(shape: Any, key: str) -> Optional[Fault]:
+        """A line that was added at the end of the file, and so landed in whichever section was last."""
+        if key.endswith("_proxy"):
+            return Fault("this belongs in .env.", "这一行应写在 .env 里。", "misplaced")
+        if shape is not Settings and key in Settings.__annotations__:
+            return Fault("this belongs under [bridge]. Move it there.", "这一行应写在 [bridge] 下面。", "misplaced")
+        return None
 
     @staticmethod
     def _convert(field: "dataclasses.Field[Any]", text: str) -> Any:
@@ -1819,9 +1853,9 @@ class Config:
             separators = r"[,，、]" if field.name == "accept_from" else r"[,，、\s]"  # Users' names may have spaces.
             words = [unquoted(word) for word in re.split(separators, text) if word.strip()]
         if choices:
-            words = [
-                re.sub(r"^streamable[-_]?http$", "http", re.sub(r"^(zh|en)[-_].*", r"\1", w.lower())) for w in words
-            ]
+            words = [word.lower() for word in words]
+            for spelling, meant in (("streamable[-_]?http", "http"), ("zh[-_].*|中文", "zh"), ("en[-_].*", "en")):
+                words = [meant if re.fullmatch(spelling, word) else word for word in words]
             if not set(words) <= set(choices):
                 raise Fault(f"must be among: {', '.join(choices)}.", f"只能是：{'、'.join(choices)}。")
         return tuple(words) if field.type == Words else words[0]
@@ -1870,7 +1904,7 @@ class Config:
                     raise Mistake(
                         "header." + name,
                         f"header.{name} must be plain ASCII. It may have an invisible character.",
-                        f"header.{name} 只能含 ASCII 字符，里面可能有看不见的字符。",
+                        f"header.{name} 只能含 ASCII 字符。请检查是否还是示例文字，或有看不见的字符。",
                     )
         elif isinstance(built, Declared):
             self._check_declared(built)
@@ -1944,7 +1978,11 @@ class Editor:
     def _free_section(self, kind: str, name: str) -> str:
         name = check_name(name)
         if self.ini.find(kind, name):
-            raise Fault(f"[{kind} {name}] already exists.", f"[{kind} {name}] 已经存在。", "exists")
+            raise Fault(
+                f"[{kind} {name}] already exists. To change it, use the panel or edit bridge.ini.",
+                f"[{kind} {name}] 已经存在。要修改请用面板，或编辑 bridge.ini。",
+                "exists",
+            )
         return f"{kind} {name}"
 
     def add_endpoint(self, name: str, url: str, user: str, language: str) -> str:
@@ -2674,6 +2712,10 @@ class FrameError(Exception):
         self.code = code
 
 
+# Drawn by the thousand, since a system call for each would be a twentieth of a call's cost.
+MASK_KEYS: Iterator[bytes] = (key for _ in itertools.count() for (key,) in struct.iter_unpack("4s", os.urandom(4 * KB)))
+
+
 def encode_frame(opcode: int, payload: bytes) -> bytes:
     """One final frame, masked as a client's must be (5.3). The XOR is done on one big integer, in C."""
     size = len(payload)
@@ -2683,7 +2725,7 @@ def encode_frame(opcode: int, payload: bytes) -> bytes:
         head = struct.pack("!BBH", 0x80 | opcode, 0xFE, size)
     else:
         head = struct.pack("!BBQ", 0x80 | opcode, 0xFF, size)
-    key = os.urandom(4)
+    key = next(MASK_KEYS)
     masked = int.from_bytes(payload, "little") ^ int.from_bytes((key * (size // 4 + 1))[:size], "little")
     return head + key + masked.to_bytes(size, "little")
 
@@ -3521,9 +3563,11 @@ class Client:
         if method is None:
             if "result" not in message and "error" not in message:
                 return False
-            if isinstance(number, int) or (isinstance(number, str) and re.fullmatch("[0-9]{1,15}", number)):
+            if isinstance(number, str) and re.fullmatch("[0-9]{1,15}", number):  # Some servers quote our ids.
+                number = int(number)
+            if isinstance(number, int):
                 error = message.get("error")
-                self.resolve(int(number), refusal(error) if error else as_dict(message.get("result")))
+                self.resolve(number, refusal(error) if error else as_dict(message.get("result")))
         elif number is not None:  # We declare no capabilities, so ping is all that a server may ask.
             answer = {"result": {}} if method == "ping" else {"error": rpc_error(METHOD_NOT_FOUND, "Not supported")}
             self.send({"jsonrpc": "2.0", "id": number, **answer})
@@ -3624,6 +3668,16 @@ class StdioClient(Client):
                 self.lose(too_long())
             elif not (self.receive(json_or(line)) or self.receive(json_or(line.lstrip(codecs.BOM_UTF8)))):
                 self.upstream.note_output(line, on_stdout=True)
+                self._fail_garbled(line)
+
+    def _fail_garbled(self, line: bytes) -> None:
+        """If a line that is not JSON is plainly some call's answer, that call need not wait out its time."""
+        match = re.match(rb'\s*\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,15}),\s*"(?:result|error)"', line)
+        if match:
+            self.resolve(
+                int(match.group(1)),
+                Fault("Its answer is not valid JSON in UTF-8.", "回复不是有效的 UTF-8 JSON。", "cut"),
+            )
 
     async def _on_end(self) -> None:
         """It has exited, or closed a pipe, which is as bad."""
@@ -4256,6 +4310,13 @@ MAX_REGISTERED = 200  # Agents that have named themselves.
 MAX_OPEN = 100  # Open tasks, and waiting reminders, of one creator.
 KEPT_TASKS = 200  # Ended ones.
 ENDED = ("completed", "failed", "cancelled")
+STATUSES = {
+    "pending": Text("pending", "等待中"),
+    "running": Text("running", "进行中"),
+    "completed": Text("completed", "已完成"),
+    "failed": Text("failed", "失败"),
+    "cancelled": Text("cancelled", "已取消"),
+}
 THE_OTHER = re.compile(r"|对方|对面|对端|[你他她它]|另.{1,4}|(the)?(other(one|side|speaker)?|peer)|you|him|her|them")
 
 # What each table's rows must have. Mailboxes and notes have a table for each user, such as box/<id>.
@@ -4592,6 +4653,9 @@ class PostOffice:
         wanted, peers = fold(unquoted(to)), self.peers(sender.name)
         if wanted in self.people:
             return [self.people[wanted]]
+        in_room = [peer for peer in peers if peer.section and fold(peer.section.partition(" ")[2]) == wanted]
+        if len(in_room) == 1:  # People say "the study", which is the endpoint's name, as often as its user's.
+            return in_room
         if peers and (wanted in EVERYONE or (len(peers) == 1 and THE_OTHER.fullmatch(wanted))):
             return peers
         to, names = clip(to, MAX_NAME), list_names(peers or [self.people[ADMIN]])
@@ -4896,7 +4960,7 @@ class PostOffice:
         key, creator, assignee = task["task_id"], task["from"], task["to"]
         extra = {"task_id": key, "conversation_id": task.get("conversation_id"), "metadata": metadata}
         letter = self._letter(actor, text or status, "result", {**extra, "reply_to": task["letter"]})
-        letter["content"] = f"{status}: {letter['content']}" if text else status
+        letter["content"] = f"{STATUSES[status]}{tr(': ', '：')}{letter['content']}" if text else str(STATUSES[status])
         update = {"status": status, "updated_at": letter["time"], "result": text or task["result"]}
         if metadata:
             update["result_metadata"] = metadata
@@ -5130,6 +5194,8 @@ class Workspace:
     def __init__(self, config: Config, writing: bool = False) -> None:
         self.root = os.path.realpath(config.path(config.bridge.files_root))
         if not os.path.isdir(self.root):
+            if not config.path(config.bridge.files_root).startswith(config.home):  # A slip, or a disk not mounted.
+                raise Fault("The folder that files_root names does not exist.", "files_root 指向的文件夹不存在。")
             os.makedirs(self.root, exist_ok=True)
         cache = os.path.join(os.path.dirname(SCRIPT), "__pycache__")
         own = [SCRIPT, cache, *map(config.path, ("bridge.ini", ".env", "data"))]
@@ -5842,7 +5908,7 @@ def sky(code: Any) -> str:
 
 async def ask_service(caller: Caller, url: str, **query: Any) -> Json:
     if not url:
-        raise Fault("The owner has switched this service off.", "主人已关闭这项服务。")
+        raise Fault("The owner has switched this service off.", "这项服务已在 bridge.ini 的 [services] 里关闭。")
     page = await download(site_for(caller, with_query(url, **query), True), timeout=10)
     reply = as_dict(json_or(page.body))
     if page.status != 200 or not reply or reply.get("error"):
@@ -5885,7 +5951,9 @@ async def find_place(caller: Caller, city: str) -> Json:
 async def get_weather(caller: Caller, city: str = "") -> str:
     city = unicodedata.normalize("NFKC", city.strip() or caller.world.config.bridge.city)[:100]
     if not city:
-        raise Fault("Say which city; no default city is set.", "请说明是哪个城市；还没有设置默认城市。")
+        raise Fault(
+            "Say which city; no default city is set in [bridge].", "请说明是哪个城市；[bridge] 里还没有设置 city。"
+        )
     place = await find_place(caller, city)
     forecast = await ask_service(
         caller,
@@ -6627,13 +6695,6 @@ def get_code_env(caller: Caller) -> str:
 
 FOR_AGENTS = Arg(agents_only=True)
 WAIT = between(0, 300)
-STATUSES = {
-    "pending": Text("pending", "等待中"),
-    "running": Text("running", "进行中"),
-    "completed": Text("completed", "已完成"),
-    "failed": Text("failed", "失败"),
-    "cancelled": Text("cancelled", "已取消"),
-}
 
 
 def with_iso_times(value: Any) -> Any:
@@ -7543,9 +7604,9 @@ class Session(Caller):
 
 def spoken_result(text: str, failed: bool, notice: str) -> bytes:
     """A result as both Xiaozhi servers understand it: one text item, and for an error the same text in `error`."""
-    if text.lstrip()[:1] == "{" and ("action" in text or "\\u" in text) and "action" in as_dict(json_or(text)):
+    if "{" in text and ("action" in text or "\\u" in text) and "action" in as_dict(json_or(text)):
         text = tr("Result: ", "结果：") + text  # The self-hosted server would take it for a command.
-    item = json_bytes(f"{text}\n{notice}" if notice else text)
+    item = json.encoder.encode_basestring(f"{text}\n{notice}" if notice else text).encode("utf-8", "replace")
     if failed:
         return b'{"content":[{"type":"text","text":%b}],"isError":true,"error":%b}' % (item, json_bytes(text))
     return b'{"content":[{"type":"text","text":%b}],"isError":false}' % item
@@ -8174,7 +8235,8 @@ class Actions:
         tools = []
         for tool in self._hub.tools(session.door) if brief else offered.values():
             if tool.group != OWN or (tool.name in listed and not brief):
-                about = {"name": tool.name, "description": shorten(tool.description, 200)} if brief else tool.plain()
+                summary = RECIPES[tool.name].description if tool.name in RECIPES else shorten(tool.description, 200)
+                about = {"name": tool.name, "description": summary} if brief else tool.plain()
                 place = {
                     "on": tool.name in offered,
                     "listed": tool.name in listed,
@@ -8290,7 +8352,7 @@ class Actions:
 
     async def do_restart_upstream(self, name: str) -> None:
         if name not in self._hub.upstreams:
-            raise Fault(f"No upstream named {name} is running.", f"没有名为 {name} 的上游在运行。", "missing")
+            raise Fault(f"No upstream named {name} is running.", f"没有名为 {name} 的服务在运行。", "missing")
         self._hub.upstreams[name].restart()
 
     async def do_remove_upstream(self, name: str) -> None:
@@ -9115,7 +9177,7 @@ function serversScreen() {
       outcome.textContent = [...taken.map((section) => t("Added ", "已添加 ") + section), ...notes].join("\n");
       if (taken.length) element.reset();
     });
-  return [[list, h("section.card", h("h2", t("Add an MCP server", "添加 MCP 服务（上游）")), add, outcome)],
+  return [[list, h("section.card", h("h2", t("Add an MCP server", "添加 MCP 服务")), add, outcome)],
     () => draw(list, status.upstreams, (servers) => servers.map(card))];
 }
 
@@ -9482,7 +9544,7 @@ def greet(config: Config, url: str) -> None:
     elif url:
         print(tr(f"For the panel's link, run: {own_command()} panel", f"获取面板链接：{own_command()} panel"))
     if not config.endpoints:
-        add = f"{own_command()} add NAME URL"
+        add = f"{own_command()} add {tr('NAME URL', '名称 地址')}"
         print(
             tr(
                 f"There is no endpoint yet. Add one in the panel, or with: {add}",
@@ -9578,19 +9640,17 @@ def show_status(given: Invocation) -> int:
         return 0 if status["running"] else 1
     if not status["running"]:
         raise not_running()
-    pid, counts = status["pid"], f"{status['connected']}/{status['endpoints']}"
-    print(
-        tr(f"Running (pid {pid}), {counts} connected.", f"运行中（pid {pid}），已连接 {counts}。"),
-        status["panel"] or "",
+    heading = tr(
+        "Running (pid {pid}), {connected}/{endpoints} connected.",
+        "运行中（pid {pid}），已连接 {connected}/{endpoints}。",
     )
+    print(heading.format(**status), status["panel"] or "")
     states = {"ready": "就绪", "starting": "启动中", "sleeping": "休眠", "failed": "失败", "off": "已停用"}
     rows = [[tr("endpoint", "接入点"), link["name"], link["reason"]] for link in status["links"]]
     for server in status["upstreams"]:
-        state = tr(
-            f"{server['state']}, {server['tools']} tools. ",
-            f"{states.get(server['state'])}，{server['tools']} 个工具。",
-        )
-        rows.append([tr("upstream", "上游"), server["name"], state + (server["error"] or "")])
+        state, tools = server["state"], server["tools"]
+        summary = tr(f"{state}, {tools} tools. ", f"{states.get(state)}，{tools} 个工具。")
+        rows.append([tr("upstream", "服务"), server["name"], summary + (server["error"] or "")])
     print_table(rows)
     for problem in status["problems"]:
         print(problem)
@@ -9634,17 +9694,24 @@ def list_tools(given: Invocation) -> None:
         if tools:
             print(title)
             print_table([["", tool["name"], tool["group"], one_line(tool["description"], 60)] for tool in tools])
-    summary = tr("{} listed, {} behind the search; {} / {} bytes.", "列出 {} 个，{} 个需搜索；{} / {} 字节。")
+    summary = tr("{} listed, {} behind the search; {} / {} bytes.", "列出 {} 个，{} 个按需查找；{} / {} 字节。")
     print(summary.format(len(listed), len(hidden), found["bytes"], found["budget"] or "∞"))
 
 
-@verb("call TOOL [JSON] [--as USER] [--json]", "Try a tool without Xiaozhi", "不经过小智试用工具")
-def try_tool(given: Invocation, tool: str, text: str = "{}") -> int:
+@verb("call TOOL [JSON|name=value...] [--as USER] [--json]", "Try a tool without Xiaozhi", "不经过小智试用工具")
+def try_tool(given: Invocation, tool: str, *words: str) -> int:
     def is_needed(server: Server) -> bool:
         is_its = tool not in RECIPES and tool.startswith(upstream_prefix(server))
         return is_its or tool in ("find_tools", "call_tool", "self_test")
 
-    request = {"tool": tool, "arguments": parse_pasted_json(text), "as": given.options.get("as")}
+    # A shell eats the quotes of JSON, on Windows above all, so name=value is taken too.
+    is_json = len(words) == 1 and not re.match(r"[\w-]+=", words[0])
+    if not is_json and not all("=" in word for word in words):
+        raise Fault(
+            "Give the arguments as one JSON object, or as name=value.", "参数请写成一个 JSON 对象，或 名称=值。"
+        )
+    arguments = parse_pasted_json(words[0]) if is_json else dict(word.split("=", 1) for word in words)
+    request = {"tool": tool, "arguments": arguments, "as": given.options.get("as")}
     result = act(given.home, "call", request, is_needed)
     if "json" in given.options:
         print_json(result)
@@ -9689,6 +9756,17 @@ class Doctor:
             "There is no endpoint yet. Add one with: add NAME URL", "还没有接入点。添加：add 名称 地址"
         ),
         "exposed": Text("Other users can read it. Run: chmod {} {}", "其他用户也能读取。请运行：chmod {} {}"),
+        "txt": Text("This file is not read. Rename it to {}.", "这个文件不会被读取，请改名为 {}。"),
+        "no folder": Text("The folder {} does not exist.", "文件夹 {} 不存在。"),
+        "no program": Text(
+            "{} cannot be run. Install it, or give its full path.", "无法运行 {}。请先安装，或写完整路径。"
+        ),
+        "accept": Text(
+            "Only the users that it names wake the worker. There are: {}", "只有这里写到的用户能唤醒它。现有：{}"
+        ),
+        "no allow": Text(
+            "Other devices are refused until [panel] allow names their network.", "没有写 allow，其他设备打不开面板。"
+        ),
         "corrupt": Text("Corrupt files were set aside: {}", "有损坏的文件被另存：{}"),
         "unwritable": Text("{}. Free some space, or check its owner.", "{}。请清理空间或检查属主。"),
         "clock": Text("It says {}, which is behind. Set it (NTP).", "现在显示 {}，慢了。请校准（NTP）。"),
@@ -9701,7 +9779,7 @@ class Doctor:
         "off": Text("It is switched off (enabled = no).", "已停用（enabled = no）。"),
         "starting": Text("It is still starting. Ask again later.", "还在启动，请稍后再查。"),
         "tools": Text("{} tools", "{} 个工具"),
-        "budget": Text("{} / {} bytes, {} behind the search", "{} / {} 字节，{} 个需搜索"),
+        "budget": Text("{} / {} bytes, {} behind the search", "{} / {} 字节，{} 个按需查找"),
     }
 
     def __init__(self, home: str, online: bool) -> None:
@@ -9727,6 +9805,7 @@ class Doctor:
             self._say(tr("config", "配置"), as_fault(error))
             return
         self._check_files(config)
+        self._check_programs(config)
         self._check_clock(config)
         self._check_network(config)
         control = Control(self._home)
@@ -9756,12 +9835,37 @@ class Doctor:
         for name, mode in (("bridge.ini", 600), (".env", 600), ("data", 700)):
             if is_exposed(config.path(name)):
                 self._say(name, self._saying("exposed", mode, name))
+            if os.path.exists(config.path(name + ".txt")):  # Notepad's doing.
+                self._say(name + ".txt", warning=self._saying("txt", name))
+        address = config.panel.address()
+        if address and address[0] not in ("127.0.0.1", "::1", "localhost") and not config.panel.allow:
+            self._say("[panel]", warning=self._saying("no allow"))
         try:
             check_writable(config.data)
             kept = ", ".join(name for name in os.listdir(config.data) if ".corrupt-" in name)
             self._say("data", warning=kept and self._saying("corrupt", kept))
         except OSError as error:
             self._say("data", self._saying("unwritable", error.strerror))
+
+    def _check_programs(self, config: Config) -> None:
+        """Those that run only now and then. An upstream's is tried by starting it."""
+        import shutil
+
+        sections: List[Any] = [*config.members, *(tool for tool in config.declared if tool.enabled)]
+        for section in sections:
+            env = config.child_env(section.env)
+            for key in ("command", "worker", "on_message"):
+                words = getattr(section, key, None)
+                folder = config.home if key == "on_message" else config.path(getattr(section, "cwd", "."))
+                if words and not os.path.isdir(folder):
+                    self._say(f"[{section.section}] cwd", self._saying("no folder", folder))
+                elif words and not shutil.which(find_program(words[0], folder, env), path=env.get("PATH")):
+                    self._say(f"[{section.section}] {key}", self._saying("no program", words[0]))
+        users = [member.user for member in config.members]
+        for agent in config.agents:
+            strangers = [name for name in agent.accept_from if fold(name) not in map(fold, [*users, ADMIN, "*"])]
+            if agent.worker and (strangers or not agent.accept_from):
+                self._say(f"[{agent.section}] accept_from", warning=self._saying("accept", ", ".join(users)))
 
     def _check_clock(self, config: Config) -> None:
         issued = [token_times(endpoint.url)[0] or 0 for endpoint in config.endpoints]
@@ -9837,7 +9941,7 @@ class Doctor:
     def _check_tools(self, ask: Callable[[str, Json], Any]) -> None:
         status = ask("status", {})
         for server in status["upstreams"]:
-            state, subject = server["state"], tr("upstream ", "上游 ") + server["name"]
+            state, subject = server["state"], tr("upstream ", "服务 ") + server["name"]
             warning = self._saying(state) if state in ("starting", "off") else ""
             self._say(subject, state == "failed" and server["error"], self._saying("tools", server["tools"]), warning)
         for user in [link["user"] for link in status["links"] if link["enabled"]] or [ADMIN]:
@@ -9878,6 +9982,10 @@ def run_doctor(given: Invocation) -> int:
     return 1 if doctor.faults else 0
 
 
+def install_steps() -> str:
+    return tr("To install, stop a running bridge, and then run:", "安装方法：先停掉正在运行的桥接，再执行：")
+
+
 def systemd_unit(words: Words) -> str:
     import getpass
 
@@ -9886,7 +9994,9 @@ def systemd_unit(words: Words) -> str:
         return to_json(word) if re.search(r"""[\s"'\\;]""", word) else word
 
     return f"""\
-# Save as /etc/systemd/system/xiaozhi-bridge.service, then: systemctl enable --now xiaozhi-bridge
+# {install_steps()}
+#   {own_command()} service | sudo tee /etc/systemd/system/xiaozhi-bridge.service
+#   sudo systemctl enable --now xiaozhi-bridge
 [Unit]
 Description=Xiaozhi MCP bridge
 Wants=network-online.target
@@ -9908,7 +10018,9 @@ WantedBy=multi-user.target"""
 def procd_script(words: Words) -> str:
     return f"""\
 #!/bin/sh /etc/rc.common
-# Save as /etc/init.d/xiaozhi-bridge, chmod +x it, then: service xiaozhi-bridge enable; service xiaozhi-bridge start
+# {install_steps()}
+#   {own_command()} service > /etc/init.d/xiaozhi-bridge && chmod +x /etc/init.d/xiaozhi-bridge
+#   /etc/init.d/xiaozhi-bridge enable && /etc/init.d/xiaozhi-bridge start
 USE_PROCD=1
 START=99
 
@@ -9929,7 +10041,9 @@ def launchd_plist(words: Words) -> str:
 
     return f"""\
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- Save as ~/Library/LaunchAgents/xiaozhi-bridge.plist, then: launchctl load -w that file -->
+<!-- {install_steps()}
+  {own_command()} service > ~/Library/LaunchAgents/xiaozhi-bridge.plist
+  launchctl load -w ~/Library/LaunchAgents/xiaozhi-bridge.plist -->
 <plist version="1.0">
 <dict>
   <key>Label</key><string>xiaozhi-bridge</string>
@@ -9944,10 +10058,14 @@ def launchd_plist(words: Words) -> str:
 
 
 def windows_task(words: Words) -> str:
+    advice = tr(
+        "Paste into PowerShell. The task starts at log-on, and again within a minute whenever the bridge has stopped.",
+        "把下面的内容粘贴到 PowerShell。任务会在登录时启动，桥接停止后一分钟内会再次启动。",
+    )
     program = re.sub(r"(?i)python\.exe$", "pythonw.exe", words[0])  # No console window.
     program, arguments = (text.replace("'", "''") for text in (program, subprocess.list2cmdline(words[1:])))
     return f"""\
-# Paste into PowerShell. The task starts at log-on, and again within a minute whenever the bridge is not running.
+# {advice}
 $action = New-ScheduledTaskAction -Execute '{program}' -Argument '{arguments}'
 $logon = New-ScheduledTaskTrigger -AtLogOn -User $env:USERNAME
 $again = New-ScheduledTaskTrigger -Once -At (Get-Date) -RepetitionInterval (New-TimeSpan -Minutes 1)
@@ -9984,18 +10102,21 @@ def find_home(given: str) -> str:
 def configured_language(home: str) -> str:
     with contextlib.suppress(Fault, OSError):  # A verb that needs the config says what is wrong with it.
         settings = Ini(read_config_file(home, "bridge.ini")).sections.get("bridge", {})
-        return unquoted(settings.get("language", ""))[:2].lower()
+        return unquoted(settings.get("language", "")).replace("中文", "zh")[:2].lower()
     return ""
 
 
 def run_verb(given: Invocation, name: str, words: List[str]) -> int:
     if name not in VERBS:
         name = one_line(name, 20)
-        raise (Text(f"Unknown command {name}.", f"未知命令 {name}。") + nearest(name, VERBS)).fault()
+        raise (
+            Text(f"Unknown command {name}.", f"未知命令 {name}。") + nearest("run" if name == "start" else name, VERBS)
+        ).fault()
     function, usage, _ = VERBS[name]
     expected = re.sub(r"\[--[^\]]*\]", "", usage).split()[1:]
     required = [word for word in expected if not word.startswith("[")]
-    if not len(required) <= len(words) <= len(expected) or any(f"--{key}" not in usage for key in given.options):
+    most = math.inf if "..." in usage else len(expected)
+    if not len(required) <= len(words) <= most or any(f"--{key}" not in usage for key in given.options):
         raise Fault(f"Usage: {own_command()} {usage}", f"用法：{own_command()} {usage}")
     return function(given, *words) or 0
 
@@ -10011,6 +10132,8 @@ def dispatch(arguments: List[str]) -> int:
     Text.language = configured_language(home) or Text.language
     if "version" in options:
         print(f"xiaozhi-bridge {__version__}")
+    elif WINDOWS and not arguments and sys.stdout.isatty():  # A double click.
+        return run_verb(Invocation(home, options), "run", [])
     elif not words or words[0] == "help" or "help" in options or "h" in options:
         print_help()
     else:

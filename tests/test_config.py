@@ -58,7 +58,7 @@ def test_files_saved_by_notepad_load(home, encoding):
     [
         (b"[bridge]\ncity = x\nthis is no setting\n", "bridge.ini line 3: expected"),
         (b"[bridge]\n[endpoint a\nurl = x\n", "bridge.ini line 2: expected"),
-        (b"[bridge]\ncity = a\ncity = b\n", "bridge.ini line 3: this repeats"),
+        (b"[bridge]\ncity = a\ncity = b\n", "bridge.ini line 3: city repeats line 2"),
         ("[bridge]\ncity = 杭州\n".encode("gbk"), "bridge.ini line 2: not UTF-8"),
     ],
     ids=["stray line", "open header", "repeated key", "gbk"],

@@ -166,8 +166,10 @@ def test_renaming_a_user_keeps_the_mail_and_frees_the_old_name(home, cloud, runn
         restart(home, cloud, ann, bob)
     assert "From ann" in home.cli("call", "read_messages", "--as", "书房").out
     assert "From 书房" in home.cli("call", "read_messages", "--as", "ann").out
-    refusal = home.cli("call", "send_message", '{"to": "bob", "content": "x"}', "--as", "ann", ok=False)
-    assert "You can reach: 书房." in refusal.err
+    assert "Sent to 书房" in home.cli("call", "send_message", "to=bob", "content=x", "--as", "ann").out  # Its endpoint.
+    home.cli("user", "bob", "卧室")
+    refusal = home.cli("call", "send_message", "to=书房", "content=x", "--as", "ann", ok=False)
+    assert "You can reach: 卧室." in refusal.err
 
 
 def test_mail_follows_its_speaker_through_edits_by_hand(home, cloud):

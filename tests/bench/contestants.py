@@ -91,4 +91,6 @@ def contestants(options):
     found = [PythonPeer(options.python, "xiaozhi-mcp"), PythonPeer(options.python, "mcp2xiaozhi", "run")]
     if options.mini:
         found.append(Mini(options.mini))
+    # From a venv, like the Python peers, so that no one pays for what the system's site-packages load at start.
+    options = options._replace(python=str(install(options.python, "xiaozhi-mcp") / "python"))
     return [*found, Ours(options), Ours(options, as_module=True)]
