@@ -67,7 +67,8 @@ if __name__ == "__main__" and sys._getframe().f_back is None and {"run", "mcp"} 
             marshal.dump(sys._getframe().f_code, _memory)
             _memory.seek(0)
         _load = f"import marshal,sys;__file__=sys.argv.pop(1);exec(marshal.loads(open({_fd},'rb').read()))"
-        _flags = "-SE" if sys.flags.ignore_environment else "-S"
+        # No site-packages, which we do not use; and where Python can promise it, no module from the working folder.
+        _flags = "-S" + ("P" if sys.hexversion >= 0x030B0000 else "") + ("E" if sys.flags.ignore_environment else "")
         _words = [sys.executable, _flags, "-c", _load, __file__, *sys.argv[1:]]
         os.execve(sys.executable, _words, {**MALLOC_TUNING, **os.environ})
     except (AttributeError, OSError, ValueError):
