@@ -536,12 +536,12 @@ class Flag:
 
     def __init__(self) -> None:
         self.is_set = False
-        self._waiters: List[asyncio.Future[None]] = []
+        self._waiters: List[asyncio.Future[bool]] = []
 
     def set(self) -> None:
         self.is_set = True
         for waiter in self._waiters:
-            settle(waiter)
+            settle(waiter, True)
 
     def clear(self) -> None:
         self.is_set = False
@@ -549,13 +549,16 @@ class Flag:
     async def wait(self, seconds: Optional[float] = None) -> bool:
         if self.is_set:
             return True
-        waiter = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        waiter: asyncio.Future[bool] = loop.create_future()
+        timer = None if seconds is None else loop.call_later(seconds, settle, waiter, False)
         self._waiters.append(waiter)
         try:
-            await asyncio.wait([waiter], timeout=seconds)
+            return await waiter
         finally:
             self._waiters.remove(waiter)
-        return waiter.done()
+            if timer:
+                timer.cancel()
 
 
 class Deadlines:
@@ -1434,9 +1437,8 @@ def parse_dotenv(text: str) -> Tuple[Table, List[Problem]]:
         line = line.strip()
         if not line or line.startswith("#"):
             continue
-        name, equals, value = (
-            part.strip() for part in re.sub(r"^(?i:export|set)\s+(?=[^\s=])", "", line).partition("=")
-        )
+        line = re.sub(r"^(?i:export|set)\s+(?=[^\s=])", "", line)
+        name, equals, value = map(str.strip, line.partition("="))
         quoted = re.fullmatch(r"""("[^"]*"|'[^']*'|“[^”]*”)\s*(?:#.*)?""", value)
         if not equals or not name.isidentifier():
             problems.append(Problem(place_in(".env", number), Text("expected NAME=value.", "应写成 名称=值。")))
@@ -3279,9 +3281,8 @@ class Parameter(NamedTuple):
         if self.kind is str:
             value = value if isinstance(value, str) else to_json(value)
             if self.choices:
-                return self.choices[
-                    [fold(c).replace("-", "") for c in self.choices].index(fold(value).replace("-", ""))
-                ]
+                spellings = [fold(choice).replace("-", "") for choice in self.choices]
+                return self.choices[spellings.index(fold(value).replace("-", ""))]
             if len(value) <= MAX_ARGUMENT:
                 return value
         elif self.kind is bool:
@@ -3675,10 +3676,8 @@ class StdioClient(Client):
         """If a line that is not JSON is plainly some call's answer, that call need not wait out its time."""
         match = re.match(rb'\s*\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,15}),\s*"(?:result|error)"', line)
         if match:
-            self.resolve(
-                int(match.group(1)),
-                Fault("Its answer is not valid JSON in UTF-8.", "回复不是有效的 UTF-8 JSON。", "cut"),
-            )
+            fault = Fault("Its answer is not valid JSON in UTF-8.", "回复不是有效的 UTF-8 JSON。", "cut")
+            self.resolve(int(match.group(1)), fault)
 
     async def _on_end(self) -> None:
         """It has exited, or closed a pipe, which is as bad."""
@@ -4271,9 +4270,8 @@ class Upstream:
         if not started:
             self.tried.set()
             for forward in list(self._waiting):
-                forward.fail(
-                    Fault(f"Not available, so the call did not run. {error.en}", f"不可用，调用没有执行。{error.zh}")
-                )
+                why = Text("Not available, so the call did not run. ", "不可用，调用没有执行。") + error
+                forward.fail(why.fault())
 
 
 def upstream_prefix(spec: Server) -> str:
@@ -4858,9 +4856,8 @@ class PostOffice:
 
     def remind(self, name: str, to: str, content: str, due: float) -> Tuple[str, List[Person]]:
         sender = self.person(name)
-        people = self._with_room(
-            [sender] if fold(to) in ("", "me", "myself", "我", "自己") else self.recipients(sender, to)
-        )
+        is_for_self = fold(to) in ("", "me", "myself", "我", "自己")
+        people = self._with_room([sender] if is_for_self else self.recipients(sender, to))
         self._check_open(sender, self.journal.rows("reminders").values())
         letter = self._letter(sender.id, content, "reminder", {"due": due, "for": [person.id for person in people]})
         self.journal.commit([*self._enrol(sender, *people), ("put", "reminders", letter["id"], letter)])
@@ -4982,13 +4979,10 @@ class PostOffice:
         own = self.person(agent.user).id
         for key, task in self.journal.rows("tasks").items():
             if task["to"] == own and task["status"] == "pending" and self.accepts(agent, self.name_of(task["from"])):
-                claim: Change = (
-                    "set",
-                    "tasks",
-                    key,
-                    {"status": "running", "worker": True, "updated_at": int(time.time())},
+                claim = {"status": "running", "worker": True, "updated_at": int(time.time())}
+                self.journal.commit(
+                    [("set", "tasks", key, claim), ("set", "box/" + own, task["letter"], {"read": True})]
                 )
-                self.journal.commit([claim, ("set", "box/" + own, task["letter"], {"read": True})])
                 return self.task_view(task)
         return None
 
@@ -5337,7 +5331,7 @@ def decode_file(data: bytes, name: str, final: bool = True) -> str:
 
 def skip_lines(file: BinaryIO, count: int) -> None:
     while count:
-        chunk = file.read(4 * CHUNK)
+        chunk = file.read(CHUNK)
         found = chunk.count(b"\n")
         if not chunk or found >= count:
             file.seek(-len(chunk.split(b"\n", count)[-1]), os.SEEK_CUR)
@@ -5429,7 +5423,7 @@ def split_file(file: BinaryIO, separator: bytes) -> Iterator[List[bytes]]:
     """The file in runs, each split at the separator, which never straddles two runs."""
     file.seek(0)
     carried = b""
-    for chunk in iter(lambda: file.read(4 * CHUNK), b""):
+    for chunk in iter(lambda: file.read(CHUNK), b""):
         pieces = (carried + chunk).split(separator)
         keep = max(0, len(pieces[-1]) - len(separator) + 1)
         pieces[-1], carried = pieces[-1][:keep], pieces[-1][keep:]
@@ -5631,12 +5625,16 @@ def parse_html(page: str, enough_text: int = MAX_DOWNLOAD) -> Tuple[Element, boo
     builder, give_up = Builder(), time.monotonic() + 10
     page = re.sub(r"&#\d{10,}", "", page).replace("<![", "<!")  # Both make the parser raise.
     page += " <br>"  # Flushes the last text. close() would too, but takes quadratic time on some broken pages.
+    whole = True
     for start in range(0, len(page), 16 * KB):
         unfinished_tag = 0 if stack[-1].tag in ("script", "style") else len(builder.rawdata)
         if min(room.values()) < 0 or unfinished_tag > MB or time.monotonic() > give_up:
-            return stack[0], False
+            whole = False
+            break
         builder.feed(page[start : start + 16 * KB])
-    return stack[0], True
+    root = stack[0]
+    stack.clear()  # The class above lasts until a full collection, and must not keep the tree that long.
+    return root, whole
 
 
 def decode_page(page: Download) -> str:
@@ -6049,9 +6047,8 @@ def parse_time(text: str) -> float:
 
     date = r"(?:(\d{4})[-/年.](\d\d?)[-/月.](\d\d?)日?)?"
     clock = r"(?:(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))?)?"
-    match = re.fullmatch(
-        rf"{date}T?\s*{clock}\s*(Z|UTC|(?:UTC)?[+-]\d\d:?\d\d)?", unicodedata.normalize("NFKC", text[:60]).strip(), re.I
-    )
+    text = unicodedata.normalize("NFKC", text[:60]).strip()
+    match = re.fullmatch(rf"{date}T?\s*{clock}\s*(Z|UTC|(?:UTC)?[+-]\d\d:?\d\d)?", text, re.I)
     with contextlib.suppress(ValueError, OverflowError, OSError):
         if match and (match.group(1) or match.group(4)):
             year, month, day, hour, minute, second = (int(float(part or 0)) for part in match.groups()[:6])
@@ -6284,13 +6281,11 @@ class QrCode:
         scale = max(4, pixels // len(rows))
         width, enlarge = len(rows) * scale, {ord("0"): "1" * scale, ord("1"): "0" * scale}
         lines = (int(row.translate(enlarge), 2) << -width % 8 for row in rows)
-        image = b"".join(
-            line.to_bytes((width + 7) // 8 + 1, "big") * scale for line in lines
-        )  # Each after a 0: no filter.
+        stride = (width + 7) // 8 + 1  # Each line starts with a 0, for "no filter".
+        image = b"".join(line.to_bytes(stride, "big") * scale for line in lines)
         header = struct.pack("!IIBBBBB", width, width, 1, 0, 0, 0, 0)
-        return (
-            b"\x89PNG\r\n\x1a\n" + chunk(b"IHDR", header) + chunk(b"IDAT", zlib.compress(image)) + chunk(b"IEND", b"")
-        )
+        chunks = chunk(b"IHDR", header), chunk(b"IDAT", zlib.compress(image)), chunk(b"IEND", b"")
+        return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
 
 
 @builtin("system", "Save a QR code as an image file.", "生成二维码图片文件。", "blocks rare", size=between(1, 4096))
@@ -6365,6 +6360,19 @@ def bounded_power(base: Any, exponent: Any) -> Any:
     return base**exponent
 
 
+OPERATORS: Dict[str, Callable[..., Any]] = {
+    "Add": operator.add,
+    "Sub": operator.sub,
+    "Mult": operator.mul,
+    "Div": operator.truediv,
+    "Mod": operator.mod,
+    "FloorDiv": operator.floordiv,
+    "Pow": bounded_power,
+    "USub": operator.neg,
+    "UAdd": operator.pos,
+}
+
+
 def round_half_up(value: Any, digits: int = 0) -> Any:
     """As taught in school. Python's own would take 2.5 to 2, and 2.675 to 2.67."""
     nudged = value * (1 + 1e-15) if abs(value) < 1e14 else value
@@ -6373,16 +6381,12 @@ def round_half_up(value: Any, digits: int = 0) -> Any:
 
 def evaluate(node: Any) -> Any:
     """The value of a syntax tree of arithmetic. Anything else is a KeyError or a TypeError."""
-    operators: Json = {"Add": operator.add, "Sub": operator.sub, "Mult": operator.mul, "Div": operator.truediv}
-    operators.update(
-        FloorDiv=operator.floordiv, Mod=operator.mod, Pow=bounded_power, USub=operator.neg, UAdd=operator.pos
-    )
     kind = type(node).__name__
     if kind == "Constant":
         value = node.value
     elif kind in ("BinOp", "UnaryOp"):
         operands = (node.left, node.right) if kind == "BinOp" else (node.operand,)
-        value = operators[type(node.op).__name__](*map(evaluate, operands))
+        value = OPERATORS[type(node.op).__name__](*map(evaluate, operands))
     else:
         names = {name: getattr(math, name) for name in MATH_NAMES}
         names.update(abs=abs, min=min, max=max, pow=bounded_power, ln=math.log)
@@ -6424,7 +6428,7 @@ def calculate(caller: Caller, expression: str) -> str:
 
 
 @builtin("system", "Check that the bridge works.", "桥接自检。", "blocks rare")
-def self_test(caller: Caller) -> Json:
+def self_test(caller: Caller) -> str:
     config = caller.world.config
     lines, failed = [f"xiaozhi-bridge {__version__}, Python {sys.version.split()[0]}, {sys.platform}"], False
     for label, folder in ((tr("workspace", "工作区"), config.bridge.files_root), (tr("data", "数据目录"), config.data)):
@@ -6439,12 +6443,9 @@ def self_test(caller: Caller) -> Json:
     for name, upstream in list(caller.world.upstreams.items()):
         lines.append(f"{name}: {upstream.state}, {len(upstream.definitions)} " + tr("tools", "个工具"))
         failed |= upstream.state == "failed"
-    lines.append(
-        tr("Something needs attention.", "有问题需要处理。")
-        if failed or config.problems
-        else tr("All is well.", "一切正常。")
-    )
-    return text_result("\n".join(lines))
+    if failed or config.problems:
+        return "\n".join([*lines, tr("Something needs attention.", "有问题需要处理。")])
+    return "\n".join([*lines, tr("All is well.", "一切正常。")])
 
 
 # ---- Dev -------------------------------------------------------------------------------------------------------------
@@ -6461,7 +6462,8 @@ def json_format(caller: Caller, input: str) -> str:
         raise Fault(f"Not JSON: {error}", f"不是有效的 JSON：{error}") from None
     # Token by token, so that every number, escape and repeated key stays exactly as it was written.
     parts, depth, size = [], 0, 0
-    for token in re.findall(r'"[^"\\]*(?:\\.[^"\\]*)*"|\[\s*\]|\{\s*\}|[^\s"\[\]{},:]+|\S', input):
+    for match in re.finditer(r'"[^"\\]*(?:\\.[^"\\]*)*"|\[\s*\]|\{\s*\}|[^\s"\[\]{},:]+|\S', input):
+        token = match.group()
         depth += {"[": 1, "{": 1, "]": -1, "}": -1}.get(token, 0)
         if token in ("[", "{", ","):
             token += "\n" + "  " * depth
@@ -6595,10 +6597,8 @@ def dns_lookup(caller: Caller, domain: str) -> str:
 async def http_request(
     caller: Caller, url: str, method: str = "GET", headers: Optional[Json] = None, body: str = ""
 ) -> str:
-    method, given = (
-        method.strip().upper() or "GET",
-        {name.title(): str(value) for name, value in (headers or {}).items()},
-    )
+    method = method.strip().upper() or "GET"
+    given = {name.title(): str(value) for name, value in (headers or {}).items()}
     if method not in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
         raise Fault("method must be GET, HEAD, POST, PUT, PATCH, DELETE or OPTIONS.", "method 只能是常见的 HTTP 方法。")
     for name, value in given.items():
@@ -9557,9 +9557,8 @@ def greet(config: Config, url: str) -> None:
 
 @verb("add NAME URL [USER]", "Add an endpoint", "添加接入点")
 def add_endpoint(given: Invocation, name: str, url: str, user: str = "") -> None:
-    name = act(
-        given.home, "add_endpoint", {"name": check_name(name), "url": url, "user": user, "language": Text.language}
-    )["name"]
+    name = check_name(name)
+    act(given.home, "add_endpoint", {"name": name, "url": url, "user": user, "language": Text.language})
     print(tr(f"Added the endpoint {name}.", f"已添加接入点 {name}。"))
     if not Control(given.home).is_running():
         print(tr(f"Start the bridge with: {own_command()} run", f"启动桥接：{own_command()} run"))
@@ -9571,14 +9570,8 @@ def list_endpoints(given: Invocation) -> int:
     rows = [tr("NAME USER URL EXPIRES", "名称 用户 地址 到期").split()]
     for endpoint in config.endpoints:
         expires = token_times(endpoint.url)[1]
-        rows.append(
-            [
-                endpoint.name,
-                endpoint.user,
-                url_for_display(endpoint.url),
-                local_time(expires, "%Y-%m-%d") if expires else "-",
-            ]
-        )
+        day = local_time(expires, "%Y-%m-%d") if expires else "-"
+        rows.append([endpoint.name, endpoint.user, url_for_display(endpoint.url), day])
     print_table(rows if config.endpoints else [[tr("There are no endpoints.", "还没有接入点。")]])
     return warn_of_problems(config)
 
@@ -9620,10 +9613,8 @@ def disable_group(given: Invocation, group: str) -> None:
     still = [member.name for member in Config(given.home).members if member.allows(group.strip().lower())]
     print(tr(f"{group} is off.", f"已关闭 {group}。"))
     if still and "endpoint" not in given.options:
-        print(
-            tr("It stays on where a section has its own setting: ", "以下各段有自己的设置，仍然开启：")
-            + ", ".join(still)
-        )
+        names = ", ".join(still)
+        print(tr(f"It stays on where a section has its own setting: {names}", f"{names} 有自己的设置，仍然开启。"))
 
 
 def not_running() -> Fault:
@@ -9975,12 +9966,11 @@ class Doctor:
 def run_doctor(given: Invocation) -> int:
     doctor = Doctor(given.home, "online" in given.options)
     doctor.examine()
-    print(
-        tr(f"Faults found: {doctor.faults}.", f"发现 {doctor.faults} 个故障。")
-        if doctor.faults
-        else tr("No fault found.", "没有发现故障。")
-    )
-    return 1 if doctor.faults else 0
+    if doctor.faults:
+        print(tr(f"Faults found: {doctor.faults}.", f"发现 {doctor.faults} 个故障。"))
+        return 1
+    print(tr("No fault found.", "没有发现故障。"))
+    return 0
 
 
 def install_steps() -> str:
