@@ -60,10 +60,10 @@ def missing(what):
 
 
 def need(name):
-    """The path of a tool: a key of INSTALLED, or anything on PATH."""
+    """The path of a tool: a key of INSTALLED, or else anything on PATH."""
     __tracebackhide__ = True
-    if name in INSTALLED and INSTALLED[name].exists():
-        return str(INSTALLED[name])
+    if name in INSTALLED:  # Never from PATH, where python3.8 may be a version manager's shim that cannot run.
+        return str(INSTALLED[name]) if INSTALLED[name].exists() else missing(name)
     return shutil.which(name, path=PATH) or missing(name)
 
 
