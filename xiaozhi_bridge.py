@@ -1138,6 +1138,10 @@ class Finished(NamedTuple):
     errors: str
     cut: str  # "time" or "output" if we ended it.
 
+    @property
+    def failed(self) -> bool:
+        return bool(self.cut or self.status)
+
     def verdict(self) -> Text:
         if self.cut == "time":
             return Text("Timed out, and was stopped.", "已超时，进程已被终止。")
@@ -2004,11 +2008,12 @@ class Editor:
         if url:
             self.ini.update(section, {"url": check_endpoint_url(url)})
         if user:
-            self._rename_in_accept_from(section, check_user(user))
-            self.ini.update(section, {"user": check_user(user)})
-        if new_name and section != "endpoint " + check_name(new_name):
-            is_respelling = fold(section) == fold("endpoint" + check_name(new_name))
-            renamed = "endpoint " + check_name(new_name) if is_respelling else self._free_section("endpoint", new_name)
+            user = check_user(user)
+            self._rename_in_accept_from(section, user)
+            self.ini.update(section, {"user": user})
+        wanted = "endpoint " + check_name(new_name) if new_name else section
+        if wanted != section:
+            renamed = wanted if fold(wanted) == fold(section) else self._free_section("endpoint", new_name)
             self.ini.update(section, {"user": self.ini.sections[section].get("user") or section.partition(" ")[2]})
             self.ini.rename(section, renamed)
 
@@ -2606,7 +2611,6 @@ class Http:
 
 class Download(NamedTuple):
     status: int
-    url: str
     headers: "http.client.HTTPMessage"
     body: bytes
     complete: bool
@@ -2635,7 +2639,7 @@ async def download(
                 raise Fault("The server's compressed reply cannot be read.", "无法解开服务器返回的压缩数据。") from None
             complete = unpacker.eof
         complete = complete and len(data) <= MAX_DOWNLOAD
-        return Download(response.status, response.url, response.headers, data[:MAX_DOWNLOAD], complete)
+        return Download(response.status, response.headers, data[:MAX_DOWNLOAD], complete)
 
     try:
         return await within(timeout, in_thread(fetch))
@@ -3424,7 +3428,7 @@ def program_result(finished: Finished) -> Json:
     """A program's output, then what it complained of, then how it ended."""
     errors = finished.errors and "[stderr]\n" + finished.errors
     text = "\n".join(filter(None, (finished.output, errors, str(finished.verdict()))))
-    return {**text_result(text), "isError": bool(finished.cut or finished.status)}
+    return {**text_result(text), "isError": finished.failed}
 
 
 class DeclaredTool(Tool):
@@ -5124,7 +5128,7 @@ class Courier:
         else:
             env = config.child_env(member.env)
             ran = await run_program(member.on_message, config.home, env, self.HOOK_SECONDS, payload.decode() + "\n")
-            failure = f"{ran.verdict().en} {ran.errors[-200:]}" if ran.cut or ran.status else ""
+            failure = f"{ran.verdict().en} {ran.errors[-200:]}" if ran.failed else ""
         if failure:
             raise Fault(failure)
 
@@ -5164,7 +5168,7 @@ class Courier:
             ran = await run_program(agent.worker, config.path(agent.cwd), env, agent.timeout, task["message"])
         except (Fault, OSError) as error:
             return "failed", str(as_fault(error))
-        if ran.cut or ran.status:
+        if ran.failed:
             return "failed", "\n".join(filter(None, (str(ran.verdict()), ran.output, ran.errors[-2000:])))
         return "completed", ran.output
 
@@ -5604,7 +5608,8 @@ def parse_html(page: str, enough_text: int = MAX_DOWNLOAD) -> Tuple[Element, boo
         def handle_starttag(self, tag: str, attrs: List[Tuple[str, Optional[str]]]) -> None:
             if tag == stack[-1].tag and tag in ("p", "li", "tr", "td", "dd", "dt", "option"):
                 stack.pop()
-            element, attributes = Element(tag, dict(attrs)), dict(attrs)
+            attributes = dict(attrs)
+            element = Element(tag, attributes)
             if tag not in UNSPOKEN_TAGS and "hidden" not in attributes:
                 stack[-1].children.append(element)
             if tag not in VOID_TAGS and (len(stack) < 200 or tag in ("script", "style")):
@@ -6567,7 +6572,7 @@ async def regex_test(caller: Caller, pattern: str, text: str) -> str:
     else:
         config, command = caller.world.config, (sys.executable, "-ISc", REGEX_PROGRAM)
         ran = await run_program(command, config.home, config.child_env(), REGEX_SECONDS, to_json([pattern, text]))
-        if ran.cut or ran.status:
+        if ran.failed:
             raise Fault("The pattern takes too long on this text. Simplify it.", "正则表达式耗时太长，请简化。")
         found = from_json(ran.output)
     count = f"{MAX_MATCHES}+" if len(found) > MAX_MATCHES else len(found)
@@ -6578,17 +6583,17 @@ async def regex_test(caller: Caller, pattern: str, text: str) -> str:
     return "\n".join(lines)
 
 
-def host_url(host: str, port: int = 80) -> SplitResult:
+def named_host(host: str, port: int = 80) -> str:
     """The host that a model named, whether it gave a name, an address or a whole URL."""
     host = unquoted(host)[:2000]
     if parse_address(host) is None:
         host = check_url(host if "://" in host else "http://" + host, "http", "https").hostname or ""
-    return check_url(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", "http")
+    return check_url(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", "http").hostname or ""
 
 
 @builtin("dev", "Look up a domain's addresses.", "查询域名的 IP 地址。", "blocks")
 def dns_lookup(caller: Caller, domain: str) -> str:
-    host = host_url(domain).hostname or ""
+    host = named_host(domain)
     found = caller.world.network.resolve(host, 80, not caller.member.allows("lan"))
     return f"{host}: " + ", ".join(dict.fromkeys(entry[4][0] for entry in found))
 
@@ -6624,7 +6629,7 @@ async def http_request(
     timeout=between(1, 20000),
 )
 def port_check(caller: Caller, host: str, port: int, timeout: int = 3000) -> str:
-    name = host_url(host, port).hostname or ""
+    name = named_host(host, port)
     try:  # Never through the proxy, which says yes to any port.
         caller.world.network.dial(name, port, timeout / 1000, not caller.member.allows("lan")).close()
     except Unsent as fault:
@@ -6681,7 +6686,7 @@ async def run_c(caller: Caller, code: str, timeout: float = 20) -> Json:
     with tempfile.TemporaryDirectory(prefix="xiaozhi-") as folder:
         program = os.path.join(folder, "main.exe")
         ran = await run_in_workspace(caller, (compiler, "-o", program, "-x", "c", "-", "-lm"), max(timeout, 20), code)
-        return program_result(ran if ran.cut or ran.status else await run_in_workspace(caller, [program], timeout))
+        return program_result(ran if ran.failed else await run_in_workspace(caller, [program], timeout))
 
 
 @builtin("shell", "Which interpreters and compilers are installed.", "查看已安装的解释器和编译器。", "blocks rare")
@@ -7172,10 +7177,10 @@ class Shelf:
         held.ready.set()
         ended = [other for other in self._held.values() if other.ready.is_set and other is not held]
         count, size = len(ended), sum(sys.getsizeof(other.text) for other in [*ended, held])
-        if count >= MAX_HELD or size > MAX_HELD_BYTES:
-            for other in sorted(ended, key=operator.attrgetter("touched")):
-                if count >= MAX_HELD or size > MAX_HELD_BYTES:
-                    count, size = count - 1, size - sys.getsizeof(self._held.pop(other.id).text)
+        for other in sorted(ended, key=operator.attrgetter("touched")):
+            if count < MAX_HELD and size <= MAX_HELD_BYTES:
+                break
+            count, size = count - 1, size - sys.getsizeof(self._held.pop(other.id).text)
 
     def get(self, key: str, owner: str) -> Held:
         held = self._held.get(key)
@@ -7652,7 +7657,7 @@ class Hub(World):
         self._post_trouble = ""
 
     async def __aenter__(self) -> "Hub":
-        self._stamps = list(map(file_stamp, self._files))
+        self._stamps = self._current_stamps()
         self.apply(self.config)
         self._post_task = spawn(self._load_post())
         self._tasks.append(spawn(keep_doing(self._tick, self.TICK_SECONDS)))
@@ -7703,9 +7708,12 @@ class Hub(World):
             self.retire(old.stop())
         self._on_tools_change()
 
+    def _current_stamps(self) -> List[object]:
+        return list(map(file_stamp, self._files))
+
     async def reload(self) -> None:
         async with self._reloading:
-            stamps = list(map(file_stamp, self._files))
+            stamps = self._current_stamps()
             try:
                 config = await in_thread(Config, self.config.home, self.config)
             except Exception as error:
@@ -7720,10 +7728,10 @@ class Hub(World):
             self._stamps = stamps  # Only now, so that the next tick makes up for a reload that was cancelled.
 
     async def _tick(self) -> None:
-        stamps = list(map(file_stamp, self._files))
+        stamps = self._current_stamps()
         if stamps != self._stamps:
             await asyncio.sleep(0.15)  # An editor may be halfway through saving.
-            if stamps == list(map(file_stamp, self._files)) != self._stamps:
+            if stamps == self._current_stamps() != self._stamps:
                 await self.reload()
         self.shelf.expire(self.config.bridge.result_seconds)
         self.post.report_change()  # Of an operation whose caller has left.
