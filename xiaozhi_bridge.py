@@ -6436,12 +6436,16 @@ def calculate(caller: Caller, expression: str) -> str:
 def self_test(caller: Caller) -> str:
     config = caller.world.config
     lines, failed = [f"xiaozhi-bridge {__version__}, Python {sys.version.split()[0]}, {sys.platform}"], False
-    for label, folder in ((tr("workspace", "工作区"), config.bridge.files_root), (tr("data", "数据目录"), config.data)):
+    folders: Dict[str, Callable[[], str]] = {
+        tr("workspace", "工作区"): lambda: Workspace(config).root,
+        tr("data", "数据目录"): lambda: config.data,
+    }
+    for label, folder in folders.items():
         try:
-            check_writable(config.path(folder))
+            check_writable(folder())
             lines.append(label + tr(": ok", "：正常"))
-        except OSError as error:
-            lines.append(f"{label}: {error.strerror}")
+        except (Fault, OSError) as error:
+            lines.append(f"{label}: {error.strerror if isinstance(error, OSError) else error}")
             failed = True
     if config.problems:
         lines.append(tr("bridge.ini has mistakes; run doctor.", "bridge.ini 有错误，请运行 doctor。"))

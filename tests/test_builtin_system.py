@@ -177,6 +177,15 @@ def test_self_test_names_what_is_broken(tmp_path):
         assert text.endswith("Something needs attention.")
 
 
+def test_self_test_does_not_create_a_workspace_on_a_disk_that_is_not_mounted(tmp_path, tmp_path_factory):
+    absent = tmp_path_factory.mktemp("mount") / "disk"
+    with speaking(tmp_path, f"files_root = {absent}") as speaker:
+        text = speaker.link.call("self_test").text
+    assert "workspace: The folder that files_root names does not exist." in text
+    assert text.endswith("Something needs attention.")
+    assert not absent.exists()
+
+
 def test_call_runs_a_tool_with_no_bridge_running(home):
     home.configure(services())
     assert home.cli("call", "calculate", json.dumps({"expression": "6*7"})).out.strip() == "6*7 = 42"
