@@ -118,7 +118,7 @@ def test_a_silent_link_is_found_by_ping_and_status_says_so(connect, cloud, home)
     cloud.refuse(status=503)
     link.go_silent()
     assert home.bridge.wait_state("main", "retrying")["connected"] is False
-    assert "no answer to ping" in home.log
+    wait_for(lambda: "no answer to ping" in home.log, "the cause to be logged")
     cloud.accept()
     cloud.wait_link(after=link).ping()
 
