@@ -20,10 +20,12 @@ The sections, each of which uses only those above it (`World` alone names types 
     Config        bridge.ini and .env as frozen dataclasses; edits that keep comments; other programs' JSON
     Network       back-off, proxies, TLS, the public-address guard, HTTP and SSE
     WebSocket     an RFC 6455 codec without I/O, and its client
-    Tools         tools, calls and results; schemas; built-ins as decorated functions
+    Schemas       arguments converted as models mean them; schemas rewritten as their APIs take them
+    Tools         doors, tools, calls and results; built-ins as decorated functions
     Upstreams     one JSON-RPC client, three transports, one supervisor
     Post office   the journal, mail, tasks and reminders; hooks and workers
     Built-ins     files, web, weather, system, dev, shell, messages
+    Tool search   terms in two languages, and the index behind find_tools
     Serving       the catalog, held results and their three tools, the MCP session, the hub, the stdio door
     Bridge        endpoint links, the running bridge, the owner's actions, the command line's way in
     Panel         the HTTP API, /mcp, and the page
@@ -161,6 +163,7 @@ except ImportError as _error:
     sys.exit(name_missing_module(_error))
 
 if TYPE_CHECKING:
+    import datetime
     import http.client
     import http.server
 
@@ -215,7 +218,6 @@ class Fault(Exception):
       of the config:  unset (a variable), exists, missing, misplaced, unknown_section
       of dialling:    dns, network, proxy, private, tls, tls_roots, clock, timeout
       of a link:      token, expired, replaced, server, closed
-      of an upstream: refused (a JSON-RPC error), http, wrong_door (try another transport), not_mcp, cut (may have run)
     """
 
     def __init__(self, en: str, zh: str = "", kind: str = "") -> None:
@@ -243,7 +245,8 @@ def as_fault(error: BaseException) -> Fault:
     if isinstance(error, OSError):
         cause = error.strerror or str(error) or type(error).__name__
         said = COMMON_ERRORS.get(error.errno or 0, cause)
-        where = f": {error.filename}" if error.filename else ""
+        name = str(error.filename or "")
+        where = name and f": {name if len(name) <= 80 else clip(os.path.basename(name), 40)}"
         return Fault(f"The system reports: {cause}{where}", f"系统报告：{said}{where}")
     if isinstance(error, RecursionError):
         return Fault("The data is nested too deeply.", "数据嵌套太深。")
@@ -408,9 +411,41 @@ class Secrets:
 SECRETS = Secrets()
 
 
+# ECMA-48: a control sequence (colours, the cursor), a window title or link, a choice of character set.
+TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B]|[78=>M])")
+ESCAPE = re.compile(r"\\u(?!00[4-7])")  # As encoders write them: of anything but the ASCII letters.
+JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
+
+
+def without_colours(text: str) -> str:
+    return TERMINAL_CODE.sub("", text) if "\x1b" in text else text
+
+
+def readable(text: str) -> str:
+    """Text made for machines as a person would have it: no colour codes, and in JSON, letters in place of \\u4e66."""
+    text = without_colours(text)
+    if "\\u" not in text:
+        return text
+    return unescaped(text) or "\n".join(unescaped(line) or line for line in text.split("\n"))
+
+
+def unescaped(text: str) -> Optional[str]:
+    """Text that holds one JSON value, with its strings made readable. None for any other, such as source code."""
+
+    def rewrite(string: "re.Match[str]") -> str:
+        return to_json(readable(from_json(string.group()))) if ESCAPE.search(string.group()) else string.group()
+
+    opening = re.search(r'[{\[]|\A\s*"', text)
+    end = max(map(text.rfind, '}]"')) + 1
+    if not opening or "\\u" not in text or json_or(text[opening.start() : end]) is None:
+        return None
+    return text[: opening.start()] + JSON_STRING.sub(rewrite, text[opening.start() : end]) + text[end:]
+
+
 def one_line(text: str, length: int) -> str:
     """Foreign text made fit for a log or a terminal: no secrets, no control characters, bounded."""
-    return clip(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", SECRETS.hide(text[: length + 4 * KB])), length)
+    text = SECRETS.hide(without_colours(text[: length + 4 * KB]))
+    return clip(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text), length)
 
 
 class Threads:
@@ -1169,7 +1204,8 @@ class Excerpt:
         missing = self.size - len(self._kept)
         gap = tr(f"\n[{missing} bytes left out]\n", f"\n[省略 {missing} 字节]\n")
         parts = [self._kept[: self.HALF], self._kept[self.HALF :]] if missing else [self._kept]
-        return gap.join(part.decode(encoding, "replace") for part in parts).replace("\r\n", "\n").rstrip()
+        text = gap.join(part.decode(encoding, "replace") for part in parts)
+        return without_colours(text).replace("\r\n", "\n").rstrip()
 
 
 async def run_program(
@@ -1245,6 +1281,7 @@ class Access:
 
     enable: Words = one_of((), *GROUPS)
     disable: Words = one_of((), *GROUPS)
+    max_tools: int = ranged(50, 3, 1000)
     max_message_bytes: int = ranged(32 * KB, MIN_MESSAGE_BYTES, MAX_MESSAGE)
     max_result_bytes: int = ranged(8 * KB, KB, MAX_MESSAGE)
     call_deadline: float = ranged(25, 0.1, 3600)
@@ -2227,6 +2264,10 @@ class Unsent(Fault):
     """A failure that provably came before the other side could act, so that trying again is safe."""
 
 
+class OutcomeUnknown(Fault):
+    """The request may have been acted on, so it is never sent again."""
+
+
 def parse_address(host: str) -> Optional[Address]:
     """The address that a host stands for without DNS, in any spelling that the system takes, such as 0x7f.1."""
     with contextlib.suppress(ValueError):
@@ -2496,46 +2537,74 @@ class Tether:
 
 
 class Http:
-    """An HTTP client for one site. Its credentials go to that origin alone, and its connections are reused."""
+    """An HTTP client for one site. Its credentials and cookies go there alone, and its connections are reused."""
 
     # Common servers drop an idle connection after 5 s. A request that crossed the drop could not safely be repeated.
     REUSE_SECONDS = 4
     MAX_IDLE = 16
+    MAX_COOKIES = 50
 
     def __init__(self, network: Network, url: str, trusted: bool = True, guarded: bool = False) -> None:
         """With `guarded`, only public addresses are reached, except the site itself if it is `trusted`."""
         self.url = url
         self.credentials: Table = {}
+        # By name and path. A balancer sets one to bring us back to the server that has our session.
+        self.cookies: Dict[Tuple[str, str], str] = {}
         self._network = network
         self._guarded = guarded
         self._trusted = trusted
         site = check_url(url, "http", "https")
         self._origin = url_origin(site)
-        self._idle: Deque[Tuple[float, http.client.HTTPConnection]] = collections.deque()
+        self._idle: Dict[object, Deque[Tuple[float, http.client.HTTPConnection]]] = {}  # By origin.
         self._closed = False
         if site.username:
             self.credentials["Authorization"] = basic_credentials(site)
 
     def close(self) -> None:
         self._closed = True
-        with contextlib.suppress(IndexError):
-            while True:
-                self._idle.pop()[1].close()
+        for idle in list(self._idle.values()):
+            with contextlib.suppress(IndexError):
+                while True:
+                    idle.pop()[1].close()
 
-    def _reusable(self) -> "Optional[http.client.HTTPConnection]":
+    def is_home(self, url: SplitResult) -> bool:
+        """Whether a URL is of this site, or of the same host once it has sent us from http to https."""
+        origin = url_origin(url)
+        return origin == self._origin or (self._origin[0], *origin[:2]) == ("http", "https", self._origin[1])
+
+    def _private_headers(self, path: str) -> Table:
+        cookies = [cookie for (_, within), cookie in self.cookies.copy().items() if path.startswith(within)]
+        if not cookies:
+            return self.credentials
+        headers = {name.title(): value for name, value in self.credentials.items()}
+        return {**headers, "Cookie": "; ".join(filter(None, [headers.get("Cookie"), *cookies]))}
+
+    def _keep_cookies(self, response: "http.client.HTTPResponse") -> None:
+        for line in response.headers.get_all("Set-Cookie", ()):
+            cookie, _, attributes = map(str.strip, line.partition(";"))
+            path = re.search(r"\bpath=(/[^;\s]*)", attributes, re.I)
+            key = cookie.partition("=")[0], path.group(1) if path else "/"
+            if re.search(r"max-age=(0|-\d+)\b|expires=[^;]*\b(19\d\d|200\d)\b", attributes, re.I):  # Withdrawn.
+                self.cookies.pop(key, None)
+            elif is_plain_header("Cookie", cookie) and (key in self.cookies or len(self.cookies) < self.MAX_COOKIES):
+                self.cookies[key] = cookie
+
+    def _reusable(self, url: SplitResult) -> "Optional[http.client.HTTPConnection]":
+        idle = self._idle.setdefault(url_origin(url), collections.deque())
         with contextlib.suppress(IndexError):
             while True:
-                since, connection = self._idle.pop()
+                since, connection = idle.pop()
                 if time.monotonic() - since < self.REUSE_SECONDS and not is_readable(connection.sock):
                     return connection
                 connection.close()
         return None
 
-    def _connect(self, url: SplitResult, at_home: bool, timeout: float) -> "http.client.HTTPConnection":
+    def _connect(self, url: SplitResult, timeout: float) -> "http.client.HTTPConnection":
         import http.client
 
         _, host, port = url_origin(url)
-        sock = self._network.connect(url, min(timeout, 10), self._guarded and not (at_home and self._trusted))
+        is_trusted = self._trusted and url_origin(url) == self._origin
+        sock = self._network.connect(url, min(timeout, 10), self._guarded and not is_trusted)
         try:
             if url.scheme == "https":
                 sock = self._network.tls().wrap_socket(sock, server_hostname=host)
@@ -2551,32 +2620,42 @@ class Http:
     ) -> "Iterator[http.client.HTTPResponse]":
         import http.client
 
-        at_home = url_origin(url) == self._origin
+        at_home = self.is_home(url)
         host, path = request_target(url)
-        headers = {"Host": host, "User-Agent": USER_AGENT, **(self.credentials if at_home else {}), **headers}
+        headers = {
+            "Host": host,
+            "User-Agent": USER_AGENT,
+            **(self._private_headers(path) if at_home else {}),
+            **headers,
+        }
         proxy = self._network.proxy_for(url) if url.scheme == "http" else None
         if proxy:
             path = f"http://{host}{path}"
             if proxy.username:
                 headers["Proxy-Authorization"] = basic_credentials(proxy)
-        connection = (self._reusable() if at_home else None) or self._connect(url, at_home, timeout)
+        connection = (self._reusable(url) if at_home else None) or self._connect(url, timeout)
         keep = False
         try:
             tether.hold(connection.sock)
             connection.sock.settimeout(timeout)
             connection.request(method, path, body, {name.title(): value for name, value in headers.items()})
             with connection.getresponse() as response:
+                while 101 < response.status < 200:  # An interim reply. http.client itself passes over only 100.
+                    response.headers = cast(Any, None)
+                    response.begin()
+                if at_home:
+                    self._keep_cookies(response)
                 yield response
                 keep = at_home and (response.isclosed() or response.length == 0) and not response.will_close
         except (OSError, http.client.HTTPException) as error:
             cause = one_line(str(error) or type(error).__name__, 100)
-            raise Fault(
-                f"The connection to {host} broke: {cause}.", f"与 {host} 的连接中断：{cause}。", "cut"
+            raise OutcomeUnknown(
+                f"The connection to {host} broke: {cause}.", f"与 {host} 的连接中断：{cause}。"
             ) from None
         finally:
             tether.hold(None)
-            if keep and not (self._closed or tether.is_cut) and len(self._idle) < self.MAX_IDLE:
-                self._idle.append((time.monotonic(), connection))
+            if keep and not (self._closed or tether.is_cut) and len(self._idle[url_origin(url)]) < self.MAX_IDLE:
+                self._idle[url_origin(url)].append((time.monotonic(), connection))
             else:
                 connection.close()
 
@@ -2595,9 +2674,6 @@ class Http:
                     yield response
                     return
                 response.read(CHUNK)
-            cookie = response.getheader("Set-Cookie", "").partition(";")[0]
-            if cookie and url_origin(urlsplit(url)) == self._origin and is_plain_header("Cookie", cookie):
-                self.credentials.setdefault("Cookie", cookie)  # Some sites redirect until it is sent back.
             try:
                 url = urljoin(url, quote(location.encode("latin-1", "replace"), safe="!#$%&'()*+,/:;=?@[]~"))
             except ValueError:
@@ -2607,6 +2683,50 @@ class Http:
             if response.status < 307 and not self._trusted and method != "HEAD":
                 method, body = "GET", None
         raise Fault("Too many redirects.", "重定向次数过多。")
+
+
+def is_packed(response: "http.client.HTTPResponse") -> bool:
+    return response.getheader("Content-Encoding", "").lower() in ("gzip", "x-gzip", "deflate", "br", "zstd")
+
+
+def body_chunks(response: "http.client.HTTPResponse") -> Iterator[bytes]:
+    """A body as it arrives, unpacked: gateways compress unasked. EOFError if it is packed, and ends early."""
+    chunks = iter(lambda: response.read1(CHUNK), b"")
+    if not is_packed(response):
+        yield from chunks
+        return
+    import zlib
+
+    unpacker = None
+    for chunk in chunks:
+        has_header = chunk[0] & 0x0F in (0x08, 0x0F)  # That of zlib, or of gzip. Some "deflate" has none.
+        unpacker = unpacker or zlib.decompressobj(zlib.MAX_WBITS | 32 if has_header else -zlib.MAX_WBITS)
+        try:
+            piece = unpacker.decompress(chunk, CHUNK)
+            while piece:
+                yield piece
+                piece = unpacker.decompress(unpacker.unconsumed_tail, CHUNK)
+        except zlib.error:
+            raise OutcomeUnknown(
+                "The server's compressed reply cannot be read.", "无法解开服务器返回的压缩数据。"
+            ) from None
+    if unpacker and not unpacker.eof:
+        raise EOFError
+
+
+def read_body(response: "http.client.HTTPResponse", limit: int) -> Tuple[bytes, bool]:
+    """A body, cut somewhere past `limit`, and whether that is all of it."""
+    if not is_packed(response):
+        data = response.read(limit + 1)
+        return data, len(data) <= limit and not response.length
+    body = bytearray()
+    with contextlib.suppress(EOFError):
+        for chunk in body_chunks(response):
+            body += chunk
+            if len(body) > limit:
+                break
+        return bytes(body), len(body) <= limit
+    return bytes(body), False
 
 
 class Download(NamedTuple):
@@ -2626,19 +2746,8 @@ async def download(
     tether = Tether()
 
     def fetch() -> Download:
-        import zlib
-
         with site.request(method, site.url, headers or {}, body, timeout, tether) as response:
-            data = response.read(MAX_DOWNLOAD + 1)
-            complete = len(data) <= MAX_DOWNLOAD and not response.length
-        if data and response.getheader("Content-Encoding", "").lower() in ("gzip", "deflate", "br", "zstd"):
-            unpacker = zlib.decompressobj(zlib.MAX_WBITS | 32)  # We only ever ask for gzip.
-            try:
-                data = unpacker.decompress(data, MAX_DOWNLOAD + 1)
-            except zlib.error:
-                raise Fault("The server's compressed reply cannot be read.", "无法解开服务器返回的压缩数据。") from None
-            complete = unpacker.eof
-        complete = complete and len(data) <= MAX_DOWNLOAD
+            data, complete = read_body(response, MAX_DOWNLOAD)
         return Download(response.status, response.headers, data[:MAX_DOWNLOAD], complete)
 
     try:
@@ -2693,8 +2802,9 @@ class EventStream:
 
     def read(self, response: "http.client.HTTPResponse") -> Iterator[Tuple[str, bytes]]:
         self.restart()
-        for chunk in iter(lambda: response.read1(CHUNK), b""):
-            yield from self.feed(chunk)
+        with contextlib.suppress(EOFError):
+            for chunk in body_chunks(response):
+                yield from self.feed(chunk)
 
 
 # ======================================================================================================================
@@ -2992,18 +3102,398 @@ class WebSocket:
 
 
 # ======================================================================================================================
-# Tools
+# Schemas
 # ======================================================================================================================
-# A result is what MCP says it is: {"content": [...], "isError": ...}.
+# A tool's JSON Schema comes from anyone, and may be invalid, circular or huge. Nothing here fails on one.
 
-VOICE, AGENT, OWNER = "voice", "agent", "owner"  # The doors: Xiaozhi; stdio and /mcp; the panel and the command line.
-OWN = "[bridge]"  # The group of find_tools, call_tool and get_result, which `tools =` cannot take away.
-MAX_ARGUMENT = 1_000_000  # Characters in one argument of a built-in or declared tool.
-MAX_TOOL_NAME = 64
 MAX_SCHEMA_NODES = 2000  # After $ref is inlined, which can double a schema at each level.
 MAX_SCHEMA_DEPTH = 16
 # Characters kept of a tool's description and of an argument's, at each step of shortening a list.
 PROSE_LEVELS = ((4000, 1000), (300, 120), (120, 50), (60, 24))
+TYPES: Dict[str, Tuple[type, ...]] = {
+    "string": (str,),
+    "integer": (int,),
+    "number": (int, float),
+    "boolean": (bool,),
+    "array": (list,),
+    "object": (dict,),
+    "null": (type(None),),
+}
+TRUTHS = {
+    **dict.fromkeys("true yes on 1 是 开".split(), True),
+    **dict.fromkeys("false no off 0 否 不 关".split(), False),
+}
+NOTHING = ("", "null", "none")  # What models write for a number or a list that they do not mean to give.
+DUMMY_ARGUMENTS = ("random_string", "dummy")  # Some models cannot call a tool with no argument at all.
+
+
+def loosely(word: Any) -> str:
+    """A name or a choice, less the ways in which models vary it: file_name is fileName, and SHA-256 is sha256."""
+    return re.sub(r"(?<=.)[-_]", "", fold(word if isinstance(word, str) else to_json(word)))
+
+
+def read_number(value: Any) -> Union[int, float]:
+    if type(value) not in (str, int, float):
+        raise ValueError
+    text = fold(str(value)) if len(str(value).split()) == 1 else ""
+    if re.fullmatch(r"[-+]?\d{1,400}", text):  # Not by way of a float, which would round a long id.
+        return int(text)
+    number = float(text)
+    if not math.isfinite(number):
+        raise ValueError
+    return int(number) if number.is_integer() and abs(number) < 2**53 else number
+
+
+def read_structure(value: Any) -> Any:
+    """The list or object in a string, written as JSON or as Python prints one. Any other value is as it was."""
+    if not (isinstance(value, str) and value.lstrip().startswith(("[", "{"))):
+        return value
+    with contextlib.suppress(ValueError):
+        return from_json(value)
+    import ast
+
+    try:  # Python's parser takes a kilobyte of memory for each item, and is not safe at any depth.
+        is_modest = len(value) <= 16 * KB and len(re.findall(r"[-+*(\[{]", value)) <= 200
+        return from_json(to_json(ast.literal_eval(value.strip() if is_modest else "")))
+    except (SyntaxError, TypeError, MemoryError, RecursionError):
+        raise ValueError from None
+
+
+def read_list(value: Any) -> List[Any]:
+    value = read_structure(value)
+    return value if isinstance(value, list) else [value]
+
+
+# How a value of another type is read as each type. A reader may raise ValueError, or give what still does not fit.
+READERS: Dict[str, Callable[[Any], Any]] = {
+    "string": lambda value: value if isinstance(value, str) else to_json(value),
+    "integer": read_number,
+    "number": read_number,
+    "boolean": lambda value: TRUTHS.get(loosely(value), value),
+    "array": read_list,
+    "object": read_structure,
+    "null": lambda value: None if loosely(value) in NOTHING else value,
+}
+
+
+FOLLOWED = "\ud800followed"  # Our own keyword, which no valid JSON text can have.
+
+
+def merged(base: Json, over: Json) -> Json:
+    """Two schemas that both apply, as one."""
+    both = {**base, **over}
+    for key in base.keys() & over.keys() & {"required", "allOf", FOLLOWED}:
+        both[key] = as_list(base[key]) + as_list(over[key])
+    if "properties" in base and "properties" in over:
+        both["properties"] = {**as_dict(base["properties"]), **as_dict(over["properties"])}
+    return both
+
+
+class Schema:
+    """A tool's JSON Schema, read as the plain forms that each value may take, and arguments converted to those."""
+
+    MAX_STEPS = 500  # In spreading out one node, whose references may go round in a circle.
+    MAX_GUESSED = 100  # An object with more keys is data, whose names are not guessed at.
+
+    def __init__(self, root: Json) -> None:
+        self.root = root
+        self.steps = 0
+        self._forms: Dict[int, List[Json]] = {}  # By the id of a node, which lives as long as the root.
+
+    def forms(self, node: Any) -> List[Json]:
+        """Each form has at most one type, and no $ref or union. FOLLOWED lists the references that led to it."""
+        if not (node and isinstance(node, dict)):
+            return [{}]
+        if id(node) not in self._forms:
+            self._forms[id(node)] = self._spread(node)
+        return self._forms[id(node)]
+
+    def _spread(self, node: Json) -> List[Json]:
+        forms, pending = [], [dict(node)]
+        for _ in range(self.MAX_STEPS):
+            self.steps += 1
+            node = pending.pop()
+            further = self._unfold(node)
+            pending += reversed(further)
+            if not further:
+                forms.append(self._typed(node))
+            if not pending:
+                return forms
+        return [{}]
+
+    def _unfold(self, node: Json) -> List[Json]:
+        """What a node stands for, with one keyword fewer. Nothing if it is plain already."""
+        reference = node.pop("$ref", None)
+        if isinstance(reference, str):
+            return [merged({**self._target(reference), FOLLOWED: [reference]}, node)]
+        for union in ("anyOf", "oneOf"):
+            branches = as_list(node.pop(union, None))
+            if branches:
+                return [merged(node, as_dict(branch)) for branch in branches]
+        parts = as_list(node.pop("allOf", None))
+        if parts:
+            return [merged(as_dict(parts[0]), {**node, "allOf": parts[1:]})]
+        return [{**node, "type": kind} for kind in as_list(node.get("type"))]
+
+    def _target(self, reference: str) -> Json:
+        node: Any = self.root if reference.startswith("#") else None
+        for step in unquote(reference).split("/")[1:]:
+            node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else as_dict(node)
+            node = node.get(step.replace("~1", "/").replace("~0", "~"))
+        return as_dict(node)
+
+    @staticmethod
+    def _typed(form: Json) -> Json:
+        """The form with a valid `type` and `enum`, or without them. A missing type is taken from the other keywords."""
+        kind, choices = str(form.pop("type", "")).lower(), as_list(form.pop("enum", None))
+        choices = [form["const"]] if "const" in form else choices
+        if choices:
+            form["enum"] = choices
+        signs = {
+            "object": "properties" in form,
+            "array": isinstance(form.get("items"), (dict, list)) or "prefixItems" in form,
+        }
+        shown = (name for name, types in TYPES.items() if choices and all(type(each) in types for each in choices))
+        kind = kind if kind in TYPES else next(shown, "") or next(filter(signs.get, signs), "")
+        return {"type": kind, **form} if kind else form
+
+    @staticmethod
+    def fits(value: Any, form: Json) -> bool:
+        is_of_type = "type" not in form or type(value) in TYPES[form["type"]]
+        return is_of_type and ("enum" not in form or value in form["enum"])
+
+    def convert(self, value: Any, node: Any, is_item: bool = False) -> Any:
+        """A value as a model meant it. One that fits stays as it is; so does one that cannot be made to fit."""
+        forms = self.forms(node)
+        fitting_forms = [form for form in forms if self.fits(value, form)]
+        if not fitting_forms and value is not None:
+            if is_item and not str(value).lstrip().startswith("["):  # [1, 2] could mean [[1, 2]] or [[1], [2]].
+                forms = [form for form in forms if form.get("type") != "array"]
+            value = self._reread(value, forms)
+            fitting_forms = [form for form in forms if self.fits(value, form)]
+        if fitting_forms and isinstance(value, dict):
+            return self._convert_object(value, self._likeliest(value, fitting_forms))
+        if fitting_forms and isinstance(value, list):
+            return [self.convert(*pair, is_item=True) for pair in zip(value, self._item_nodes(fitting_forms[0]))]
+        return value
+
+    def _reread(self, value: Any, forms: List[Json]) -> Any:
+        if len(forms) > 1:  # Anything can be made a string or a list of one, so those are tried last.
+            forms = sorted(forms, key=lambda form: (form.get("type") == "string", form.get("type") == "array"))
+        for form in forms:
+            with contextlib.suppress(ValueError):
+                read = READERS[form["type"]](value) if "type" in form else value
+                spelling = loosely(read) if "enum" in form else ""
+                choices = [choice for choice in form.get("enum", ()) if loosely(choice) == spelling]
+                read = choices[0] if len(choices) == 1 else read
+                if self.fits(read, form):
+                    return read
+        return value
+
+    def _likeliest(self, given: Json, forms: List[Json]) -> Json:
+        """Of several kinds of object, the one whose fixed values and names agree best with this one."""
+
+        def agreement(form: Json) -> Tuple[int, int]:
+            known = {name: self.forms(node)[0] for name, node in as_dict(form.get("properties")).items()}
+            fixed = [name for name in given if "enum" in known.get(name, ())]
+            return -sum(not self.fits(given[name], known[name]) for name in fixed), len(known.keys() & given.keys())
+
+        return forms[0] if len(forms) == 1 else max(forms, key=agreement)
+
+    @staticmethod
+    def _item_nodes(form: Json) -> Iterator[Any]:
+        """The schema of each item in turn. Those of a tuple stand in `prefixItems`, or in older drafts in `items`."""
+        items = form.get("items")
+        return itertools.chain(as_list(form.get("prefixItems", items)), itertools.repeat(items))
+
+    def _convert_object(self, given: Json, form: Json) -> Json:
+        properties, others = as_dict(form.get("properties")), form.get("additionalProperties")
+        converted = {}
+        for name, value in given.items():
+            if name not in properties and not others and len(given) <= self.MAX_GUESSED:
+                name = self._meant(
+                    name, [known for known in properties if known not in given and known not in converted]
+                )
+            if name in properties:
+                if not self._is_blank(value, properties[name]) or name in as_list(form.get("required")):
+                    converted[name] = self.convert(value, properties[name])
+            elif others is not False or "patternProperties" in form:
+                converted[name] = self.convert(value, others)
+            elif value not in (None, "") and name not in DUMMY_ARGUMENTS:  # Ignoring it could give a wrong answer.
+                raise unknown_argument(name, properties)
+        return converted
+
+    @staticmethod
+    def _meant(name: str, free: List[str]) -> str:
+        """The one argument that an unknown name can stand for, if there is one."""
+        meant = [known for known in free if plain_argument(known) == name]
+        meant = meant or [known for known in free if loosely(known) == loosely(name)]
+        return meant[0] if len(meant) == 1 else name
+
+    def _is_blank(self, value: Any, node: Any) -> bool:
+        """Whether this is a model's way of not giving an argument."""
+        if isinstance(value, str):
+            if len(value) > 8 or value.strip().lower() not in NOTHING:
+                return False
+            takers = [form for form in self.forms(node) if self.fits(value, form)]
+            return not any(value or "enum" in form for form in takers)
+        return value is None or (value == [] and all(form.get("minItems") for form in self.forms(node)))
+
+
+def unknown_argument(name: str, known: Iterable[str]) -> Fault:
+    name, names = clip(name, 40), clip(", ".join(known), 150)
+    if not names:
+        return Fault(f"There is no argument {name}. Call it with none.", f"没有参数 {name}，请不带参数调用。")
+    return Fault(f"There is no argument {name}. Use: {names}.", f"没有参数 {name}。可用参数：{names}。")
+
+
+def plain_argument(name: str) -> str:
+    """An argument's name without the marks that Anthropic's API refuses, as in $filter or tags[]."""
+    return re.sub(r"[^\w.-]", "_", name)
+
+
+class PlainSchema:
+    """Rewrites a schema in the little that every model's API takes, since one refused tool costs all of them.
+
+    Each value has one type, an array has items, an enum is of strings, and what is required is among the properties.
+    There is no $ref, union or other keyword: what those said is told in the description, and `Schema.convert` makes
+    up the difference when the call comes.
+    """
+
+    TOLD = (
+        "default minimum maximum exclusiveMinimum exclusiveMaximum multipleOf minLength maxLength pattern format "
+        "minItems maxItems examples"
+    ).split()
+    ANY = [{"type": kind} for kind in ("string", "number", "boolean", "object")]
+
+    def __init__(self, root: Json, level: int, kept: Words) -> None:
+        """`kept` are the keywords that this door is known to take as they are."""
+        self._schema = Schema(root)
+        self._prose = PROSE_LEVELS[level][1]
+        self._kept = kept
+        self._nodes = 0
+
+    def build(self) -> Json:
+        return {"type": "object", **self._object(self._schema.forms(self._schema.root), ("#",), 0)}
+
+    def _value(self, nodes: List[Any], trail: Words, depth: int) -> Json:
+        """One schema for a value that may fit any of these. It has the type of the first, and names the others."""
+        forms = [form for node in nodes for form in self._schema.forms(node) if form.get("type") != "null"] or [{}]
+        forms = [each for form in forms for each in ([form] if "type" in form else self._untyped(form))]
+        self._nodes += len(forms)
+        kind, *other_kinds = dict.fromkeys(form["type"] for form in forms)
+        forms = [form for form in forms if form["type"] == kind]
+        plain, told = self._details(forms)
+        told += [f"or {', '.join(other_kinds)}"] if other_kinds else []
+        prose = next((node["description"] for node in [*map(as_dict, nodes), *forms] if node.get("description")), "")
+        prose = shorten(str(prose), self._prose)
+        prose = f"{prose} ({clip('; '.join(told), max(self._prose, 80))})".strip() if told else prose
+        if prose:
+            plain["description"] = prose
+        forms = [form for form in forms if self._may_enter(form, trail, depth)]
+        if kind == "array":
+            items = [form.get("prefixItems") or form.get("items") for form in forms]
+            nodes = [node for item in items for node in as_list(item) or [item]]
+            plain["items"] = self._value(nodes, self._onward(trail, forms), depth + 1)
+        elif kind == "object" and any(form.get("properties") or form.get("required") for form in forms):
+            plain.update(self._object(forms, trail, depth))
+        return plain
+
+    def _untyped(self, form: Json) -> List[Json]:
+        return [{**form, **typed} for typed in (self.ANY[:1] if "enum" in form else self.ANY)]
+
+    def _details(self, forms: List[Json]) -> Tuple[Json, List[str]]:
+        """What forms of one type say alike: the keywords that stay, and words for the rest."""
+        first, told = forms[0], []
+        plain = {"type": first["type"]}
+        if all("enum" in form for form in forms):
+            choices = [choice for form in forms for choice in form["enum"] if choice not in (None, "")]
+            spellings = list(dict.fromkeys(map(READERS["string"], choices)))
+            if spellings and plain["type"] == "string":
+                plain["enum"] = spellings
+            elif spellings and "enum" in self._kept:
+                plain["enum"] = choices
+            else:
+                told.append(f"one of {', '.join(spellings)}")
+        for key in self.TOLD:
+            value = first.get(key)
+            if value is None or any(form.get(key) != value for form in forms):
+                continue
+            if key in self._kept and (key == "default" or type(value) in TYPES["number"]):
+                plain[key] = value
+            else:
+                told.append(f"{key} {READERS['string'](value) or 'empty'}")
+        return plain, told
+
+    def _may_enter(self, form: Json, trail: Words, depth: int) -> bool:
+        """Of a cycle, or of too much, only the type is kept."""
+        followed = form.get(FOLLOWED, ())
+        is_too_much = followed and self._nodes + self._schema.steps > MAX_SCHEMA_NODES
+        return depth < MAX_SCHEMA_DEPTH and not is_too_much and set(trail).isdisjoint(followed)
+
+    @staticmethod
+    def _onward(trail: Words, forms: List[Json]) -> Words:
+        return (*trail, *{reference for form in forms for reference in form.get(FOLLOWED, ())})
+
+    def _object(self, forms: List[Json], trail: Words, depth: int) -> Json:
+        """Several kinds of object as one: with the properties of each, and requiring what all of them do."""
+        required = [name for name in as_list(forms[0].get("required")) if isinstance(name, str)]
+        required = [name for name in required if all(name in as_list(form.get("required")) for form in forms)]
+        nodes: Dict[str, List[Any]] = collections.defaultdict(list)
+        for form in forms:
+            for name, node in as_dict(form.get("properties")).items():
+                if not any(node is known for known in nodes[name]):
+                    nodes[name].append(node)
+        nodes.update((name, []) for name in required if name not in nodes)
+        names = {name: name if plain_argument(name) in nodes else plain_argument(name) for name in nodes}
+        trail = self._onward(trail, forms)
+        plain: Json = {"properties": {names[name]: self._value(nodes[name], trail, depth + 1) for name in nodes}}
+        return {**plain, "required": list(dict.fromkeys(map(names.get, required)))} if required else plain
+
+
+def shorten(prose: str, length: int) -> str:
+    """Cut at the end of a sentence where there is one near enough."""
+    if len(prose) <= length:
+        return prose
+    prose = clip(" ".join(prose[: length * 4].split()), length)
+    sentences = re.match(r".*(?:[。！？]|[.!?](?= ))", prose)
+    return sentences.group() if sentences and sentences.end() > length // 3 else prose
+
+
+# ======================================================================================================================
+# Tools
+# ======================================================================================================================
+# A result is what MCP says it is: {"content": [...], "isError": ...}.
+
+OWN = "[bridge]"  # The group of find_tools, call_tool and get_result, which `tools =` cannot take away.
+MAX_ARGUMENT = 1_000_000  # Characters in one argument of a built-in or declared tool.
+MAX_TOOL_NAME = 64
+# The names that Xiaozhi has itself. Listed again, they cost an alert on each turn, all our tools, or its own tool.
+XIAOZHI_NAMES = re.compile(
+    "get_weather|get_current_time|play_music|search_music|get_random_jokes"  # The official cloud's, as reported.
+    "|web_search|get_lunar|change_role|handle_exit_intent|call_device|search_from_ragflow"  # The self-hosted server's,
+    "|get_news_from_.*|hass_.*|direct_answer|continue_chat|result_for_context"  # with those that it only pretends.
+    "|self_(get_device_status|get_system_info|audio_speaker_.*|screen_.*|camera_.*)"  # The firmware's.
+)
+RENAMED = "bridge_"
+
+
+class Door(NamedTuple):
+    """What differs between the ways in."""
+
+    is_spoken: bool = False  # The list is one that a voice model takes, and each answer one short text, in time.
+    is_exact: bool = False  # A program calls: it gets JSON, and what it sends to an upstream is passed on as it is.
+    tells_of_mail: bool = True
+    fails_in_text: bool = False
+    keywords: Words = ("default", "minimum", "maximum", "enum")  # What a schema may keep beyond the plainest.
+
+
+CLOUD = Door(is_spoken=True)
+# The self-hosted server reads an MCP error aloud and ends the turn. Only an ordinary result lets the model try again.
+# Its Gemini client throws on any further keyword.
+RELAY = Door(is_spoken=True, fails_in_text=True, keywords=())
+AGENT = Door(is_exact=True)  # stdio and /mcp
+OWNER = Door(tells_of_mail=False)  # The panel and the command line
 
 
 def text_result(text: str) -> Json:
@@ -3014,17 +3504,17 @@ def error_result(error: BaseException) -> Json:
     return {**text_result(str(as_fault(error))), "isError": True}
 
 
-def flatten(result: Json) -> str:
-    """All of a result as one text, for those who can take nothing else."""
+def flatten(result: Json, tidy: Callable[[str], str] = str) -> str:
+    """All of a result as one text, for those who can take nothing else. Each part goes through `tidy`."""
     content, structured = as_list(result.get("content")), result.get("structuredContent")
     if structured is None and len(content) == 1 and isinstance(content[0], dict):  # Nearly every result.
         text = content[0].get("text")
         if text and isinstance(text, str):
-            return text
+            return tidy(text)
     texts = [describe_item(item) for item in content]
     if structured is not None and not is_repetition(structured, content, texts):
         texts.append(without_media(to_json(structured), content))
-    return "\n".join(texts) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
+    return "\n".join(map(tidy, texts)) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
 
 
 def is_repetition(structured: Any, content: List[Any], texts: List[str]) -> bool:
@@ -3062,87 +3552,6 @@ def describe_item(item: Any) -> str:
     return f"[{item['type']}: {', '.join(facts)}]"
 
 
-class PlainSchema:
-    """Rewrites a schema for models that see only its top level's type, properties and required: no $ref is left."""
-
-    MAPS = ("properties", "patternProperties", "dependentSchemas")
-    NESTED = frozenset(
-        "items prefixItems additionalItems contains additionalProperties unevaluatedProperties propertyNames "
-        "anyOf oneOf allOf not if then else".split()
-    )
-    TYPES = ("string", "number", "integer", "boolean", "array", "object", "null")
-    DROPPED = ("$defs", "definitions", "$schema", "$id", "$ref", "$comment", "x-mcp-header")
-
-    def __init__(self, root: Json, level: int) -> None:
-        self._root = root
-        self._prose = PROSE_LEVELS[level][1]
-        self._dropped = self.DROPPED + (("title", "examples") if level else ())
-        self._nodes = 0
-
-    def build(self) -> Json:
-        schema = self._node(self._root, ("#",), 0)
-        properties, required = as_dict(schema.get("properties")), as_list(schema.get("required"))
-        for key in ("allOf", "anyOf", "oneOf"):
-            for branch in map(as_dict, as_list(schema.pop(key, None))):
-                properties = {**as_dict(branch.get("properties")), **properties}
-                if key == "allOf":
-                    required = required + as_list(branch.get("required"))
-        schema.update(type="object", properties=properties)
-        schema["required"] = list(dict.fromkeys(name for name in required if isinstance(name, str)))
-        return {key: value for key, value in schema.items() if key != "required" or value}
-
-    def _target(self, reference: str) -> Json:
-        node: Any = self._root if reference.startswith("#/") else None
-        for step in unquote(reference).split("/")[1:]:
-            node = {str(index): item for index, item in enumerate(node)} if isinstance(node, list) else as_dict(node)
-            node = node.get(step.replace("~1", "/").replace("~0", "~"))
-        return as_dict(node)
-
-    def _is_invalid(self, key: str, value: Any) -> bool:
-        """Some models' APIs refuse every tool if one schema has such a keyword."""
-        if key == "type":
-            return not all(kind in self.TYPES for kind in as_list(value) or [value])
-        if key in ("enum", "required"):
-            return not isinstance(value, list)
-        return key in self.NESTED and not isinstance(value, (bool, list, dict))
-
-    def _node(self, node: Any, trail: Words, depth: int) -> Json:
-        self._nodes += 1
-        if not isinstance(node, dict) or depth > MAX_SCHEMA_DEPTH:
-            return {}
-        reference = node.get("$ref")
-        if isinstance(reference, str):
-            target = self._target(reference)
-            beside = {key: value for key, value in node.items() if key != "$ref"}
-            if reference in trail or self._nodes > MAX_SCHEMA_NODES:  # A cycle, or too much: keep its type alone.
-                target = {"type": target.get("type", "object")}
-            return self._node({**target, **beside}, (*trail, reference), depth + 1)
-        plain: Json = {}
-        for key, value in node.items():
-            if key in self.MAPS:
-                plain[key] = {name: self._node(item, trail, depth + 1) for name, item in as_dict(value).items()}
-            elif key in self.NESTED and isinstance(value, list):
-                plain[key] = [self._node(item, trail, depth + 1) for item in value]
-            elif key in self.NESTED and isinstance(value, dict):
-                plain[key] = self._node(value, trail, depth + 1)
-            elif self._is_invalid(key, value):
-                continue
-            elif key == "description":
-                plain[key] = shorten(str(value), self._prose)
-            elif key not in self._dropped:
-                plain[key] = value
-        return plain
-
-
-def shorten(prose: str, length: int) -> str:
-    """Cut at the end of a sentence where there is one near enough."""
-    if len(prose) <= length:
-        return prose
-    prose = clip(" ".join(prose[: length * 4].split()), length)
-    sentences = re.match(r".*(?:[。！？]|[.!?](?= ))", prose)
-    return sentences.group() if sentences and sentences.end() > length // 3 else prose
-
-
 def ascii_name(name: str) -> str:
     return re.sub(r"[^A-Za-z0-9_-]+", "_", name)
 
@@ -3152,10 +3561,23 @@ def hashed_name(name: str, identity: str) -> str:
     return f"{ascii_name(name).strip('_')[: MAX_TOOL_NAME - 7] or 'tool'}_{digest(identity, 6)}"
 
 
+def spoken_name(name: str) -> str:
+    """The name under which Xiaozhi is given a tool: never one of its own, and starting with a letter for Gemini."""
+    if name[0].isalpha() and not XIAOZHI_NAMES.fullmatch(name):
+        return name
+    return RENAMED + name if len(RENAMED + name) <= MAX_TOOL_NAME else hashed_name(RENAMED + name, name)
+
+
+def is_reserved(name: str) -> bool:
+    """Whether a name is a built-in's, or what `spoken_name` makes of some other."""
+    plain = name[len(RENAMED) :] if name.startswith(RENAMED) else ""
+    return name in RECIPES or bool(plain and spoken_name(plain) == name)
+
+
 class Caller:
     """Who is calling, through which door, and what their tools may reach."""
 
-    def __init__(self, member: Member, door: str, world: "World") -> None:
+    def __init__(self, member: Member, door: Door, world: "World") -> None:
         self.member = member
         self.door = door
         self.world = world
@@ -3207,32 +3629,34 @@ class Tool:
 
     pinned = False  # Never put behind the search.
     rare = False  # Among the first to go behind the search when a list is too long.
+    foreign = False  # Its answers are another program's, and are made readable for a listener.
 
     def __init__(self, name: str, group: str, definition: Json, keywords: str = "") -> None:
         self.name = name
+        self.spoken_name = spoken_name(name)
         self.group = group
         self.definition = definition
         self.description = str(definition.get("description") or definition.get("title") or "")
         self.keywords = keywords
-        self._entries: Dict[int, bytes] = {}
+        self._entries: Dict[Tuple[Words, int], bytes] = {}
 
     def start(self, call: Call) -> None:
         raise NotImplementedError
 
-    def plain(self, level: int = 0, preface: str = "") -> Json:
+    def plain(self, door: Door = CLOUD, level: int = 0, preface: str = "") -> Json:
         """The entry for a Xiaozhi list."""
         return {
-            "name": self.name,
-            "description": preface + shorten(self.description, PROSE_LEVELS[level][0]),
-            "inputSchema": PlainSchema(as_dict(self.definition.get("inputSchema")), level).build(),
+            "name": self.spoken_name,
+            "description": preface + shorten(self.description or self.name, PROSE_LEVELS[level][0]),
+            "inputSchema": PlainSchema(as_dict(self.definition.get("inputSchema")), level, door.keywords).build(),
         }
 
-    def entry(self, level: int, preface: str = "") -> bytes:
+    def entry(self, door: Door, level: int, preface: str = "") -> bytes:
         if preface:
-            return json_bytes(self.plain(level, preface))
-        if level not in self._entries:
-            self._entries[level] = json_bytes(SECRETS.hide_within(self.plain(level)))
-        return self._entries[level]
+            return json_bytes(self.plain(door, level, preface))
+        if (door.keywords, level) not in self._entries:
+            self._entries[door.keywords, level] = json_bytes(SECRETS.hide_within(self.plain(door, level)))
+        return self._entries[door.keywords, level]
 
     def whole(self, preface: str = "") -> Json:
         """The entry for an agent, who gets the schema as its author wrote it, mended only if it is unusable."""
@@ -3262,58 +3686,43 @@ def between(low: float, high: float) -> Arg:
     return Arg(low=low, high=high)
 
 
+REQUIRED = inspect.Parameter.empty  # As a default.
+
+
 class Parameter(NamedTuple):
     keyword: str
-    kind: Any  # str, int, float, bool or dict
+    kind: str  # One of TYPES.
     choices: Words
     default: Any
     arg: Arg
 
     def schema(self) -> Json:
-        kinds = {str: "string", int: "integer", float: "number", bool: "boolean", dict: "object"}
         schema = {
-            "type": kinds[self.kind],
+            "type": self.kind,
             "description": self.arg.hint and str(self.arg.hint),
             "enum": list(self.choices),
             "maximum": self.arg.high,
-            "default": None if self.default is inspect.Parameter.empty else self.default,
+            "default": None if self.default is REQUIRED else self.default,
         }
         return {key: value for key, value in schema.items() if value}
 
-    def coerce(self, value: Any) -> Any:
-        """The value as our type, taking what models really send. Raises ValueError."""
-        if self.kind is str:
-            value = value if isinstance(value, str) else to_json(value)
-            if self.choices:
-                spellings = [fold(choice).replace("-", "") for choice in self.choices]
-                return self.choices[spellings.index(fold(value).replace("-", ""))]
-            if len(value) <= MAX_ARGUMENT:
-                return value
-        elif self.kind is bool:
-            word = str(value).strip().lower()
-            if word in ("true", "yes", "1", "false", "no", "0"):
-                return word in ("true", "yes", "1")
-        elif self.kind is dict:
-            value = from_json(value) if isinstance(value, str) else value
-            if isinstance(value, dict):
-                return value
-        elif isinstance(value, (int, float, str)) and not isinstance(value, bool):
-            number = float(value)
+    def takes(self, value: Any) -> bool:
+        if type(value) not in TYPES[self.kind] or (self.choices and value not in self.choices):
+            return False
+        if self.kind in ("integer", "number"):
             low, high = self.arg.low, self.arg.high
-            in_range = math.isfinite(number) and (low is None or number >= low) and (high is None or number <= high)
-            if in_range and (self.kind is float or number.is_integer()):
-                return self.kind(number)
-        raise ValueError
+            return bool((-1e308 if low is None else low) <= value <= (1e308 if high is None else high))
+        return self.kind != "string" or len(value) <= MAX_ARGUMENT
 
     def expectation(self) -> Text:
         if self.choices:
             return Text("one of " + ", ".join(self.choices), "、".join(self.choices) + " 之一")
         kind = {
-            str: Text(f"text of at most {MAX_ARGUMENT} characters", f"不超过 {MAX_ARGUMENT} 个字符的文本"),
-            int: Text("a whole number", "整数"),
-            float: Text("a number", "数字"),
-            bool: Text("true or false", "true 或 false"),
-            dict: Text("a JSON object", "JSON 对象"),
+            "string": Text(f"text of at most {MAX_ARGUMENT} characters", f"不超过 {MAX_ARGUMENT} 个字符的文本"),
+            "integer": Text("a whole number", "整数"),
+            "number": Text("a number", "数字"),
+            "boolean": Text("true or false", "true 或 false"),
+            "object": Text("a JSON object", "JSON 对象"),
         }[self.kind]
         low, high = self.arg.low, self.arg.high
         if high is None:
@@ -3326,6 +3735,7 @@ class Signature:
 
     def __init__(self, parameters: Dict[str, Parameter]) -> None:
         self.parameters = parameters
+        self._schema = Schema({**self.schema(), "additionalProperties": False})
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Mapping[str, Arg]) -> "Signature":
@@ -3336,37 +3746,30 @@ class Signature:
                 kind = kind.__args__[0]
             if getattr(kind, "__origin__", None) is Literal:
                 kind, choices = str, found.annotation.__args__
-            kind = dict if kind == Json else kind
+            kind = {str: "string", int: "integer", float: "number", bool: "boolean", Json: "object"}[kind]
             arg = args.get(found.name, Arg())
             parameters[found.name.rstrip("_")] = Parameter(found.name, kind, choices, found.default, arg)
         return cls(parameters)
 
-    def schema(self, door: str) -> Json:
-        shown = {name: p for name, p in self.parameters.items() if door != VOICE or not p.arg.agents_only}
+    def schema(self, is_spoken: bool = False) -> Json:
+        shown = {name: p for name, p in self.parameters.items() if not (is_spoken and p.arg.agents_only)}
         schema: Json = {"type": "object", "properties": {name: p.schema() for name, p in shown.items()}}
-        required = [name for name, p in shown.items() if p.default is inspect.Parameter.empty]
+        required = [name for name, p in shown.items() if p.default is REQUIRED]
         return {**schema, "required": required} if required else schema
 
-    def bind(self, arguments: Json, ignored: Words = ()) -> Json:
-        """Keyword arguments for the function. An unknown name is an error: ignoring it could give a wrong answer."""
-        bound = {}
-        for name, value in arguments.items():
-            parameter = self.parameters.get(name)
-            if value is None or (parameter is None and (name in ignored or not self.parameters)):
-                continue
-            if parameter is None:
-                name, names = clip(name, 40), ", ".join(self.parameters)
-                raise Fault(f"There is no argument {name}. Use: {names}.", f"没有参数 {name}。可用参数：{names}。")
-            if value == "" and (parameter.kind is not str or parameter.choices):
-                continue
-            try:
-                bound[parameter.keyword] = parameter.coerce(value)
-            except (ValueError, OverflowError):
-                wanted = parameter.expectation()
-                raise Fault(f"{name} must be {wanted.en}.", f"{name} 必须是{wanted.zh}。") from None
+    def bind(self, arguments: Json) -> Json:
+        """Keyword arguments for the function, converted and checked."""
+        arguments, bound = self._schema.convert(arguments, self._schema.root), {}
         for name, parameter in self.parameters.items():
-            if parameter.default is inspect.Parameter.empty and parameter.keyword not in bound:
+            value = arguments.get(name)
+            if value is None and parameter.default is REQUIRED:
                 raise Fault(f"The argument {name} is required.", f"缺少参数 {name}。")
+            if value is None:
+                continue
+            if not parameter.takes(value):
+                wanted = parameter.expectation()
+                raise Fault(f"{name} must be {wanted.en}.", f"{name} 必须是{wanted.zh}。")
+            bound[parameter.keyword] = float(value) if parameter.kind == "number" else value
         return bound
 
 
@@ -3400,17 +3803,20 @@ class Builtin(Tool):
     INLINE_CHARACTERS = 4 * KB  # A pure function of less input than this is quicker than a hop to a thread.
     IDENTITY_ARGUMENTS = ("from", "user", "agent_id")  # Other bridges take these; our identity is the connection's.
 
-    def __init__(self, name: str, door: str) -> None:
+    def __init__(self, name: str, is_spoken: bool) -> None:
         self._recipe = recipe = RECIPES[name]
         self._signature = Signature.of(recipe.function, recipe.args)
         self._is_async = inspect.iscoroutinefunction(recipe.function)
         self.pinned = recipe.group in ("messages", OWN)
         self.rare = "rare" in recipe.traits or recipe.group == "dev"
-        definition = {"description": str(recipe.description), "inputSchema": self._signature.schema(door)}
+        definition = {"description": str(recipe.description), "inputSchema": self._signature.schema(is_spoken)}
         super().__init__(name, recipe.group, definition, f"{recipe.description.en} {recipe.description.zh}")
 
     def bind(self, arguments: Json) -> Json:
-        return self._signature.bind(arguments, self.IDENTITY_ARGUMENTS if self.group == "messages" else ())
+        if self.group == "messages":
+            ignored = set(self.IDENTITY_ARGUMENTS).difference(self._signature.parameters)
+            arguments = {name: value for name, value in arguments.items() if name not in ignored}
+        return self._signature.bind(arguments)
 
     def start(self, call: Call) -> None:
         bound = self.bind(call.arguments)
@@ -3435,12 +3841,12 @@ class DeclaredTool(Tool):
     """A [tool] section: a fixed command in which each argument stays inside one word."""
 
     MAX_WORD = 8000
+    foreign = True
 
     def __init__(self, name: str, spec: Declared) -> None:
         self._spec = spec
-        required = inspect.Parameter.empty
-        self._signature = Signature({k: Parameter(k, str, (), required, hint(v, v)) for k, v in spec.arg.items()})
-        definition = {"description": spec.description or spec.name, "inputSchema": self._signature.schema(VOICE)}
+        self._signature = Signature({k: Parameter(k, "string", (), REQUIRED, hint(v, v)) for k, v in spec.arg.items()})
+        definition = {"description": spec.description or spec.name, "inputSchema": self._signature.schema()}
         super().__init__(name, "custom", definition, spec.name)
 
     def start(self, call: Call) -> None:
@@ -3487,11 +3893,44 @@ def rpc_error(code: int, message: str, data: Any = None) -> Json:
     return {"code": code, "message": message, **({} if data is None else {"data": data})}
 
 
-def refusal(error: Any) -> Fault:
+class Refusal(Fault):
     """A JSON-RPC error from a server."""
+
+
+class WrongTransport(Fault):
+    """The URL does not take this kind of request, and may take another kind."""
+
+
+class NotMcp(WrongTransport, OutcomeUnknown):
+    """Something else answered."""
+
+
+class Busy(Fault):
+    """The server, or a gateway before it, is there but cannot serve us just now. Our session still holds."""
+
+
+class ServerError(Busy, OutcomeUnknown):
+    """HTTP 5xx."""
+
+
+# What an HTTP status says of a request, and so whether it may be made again. Any other 4xx is a plain failure.
+HTTP_FAULTS: Dict[int, Type[Fault]] = {
+    **dict.fromkeys(range(300, 400), NotMcp),  # After a 302 or 303 a POST may have been acted on.
+    **dict.fromkeys((400, 404, 405), WrongTransport),  # How the spec says to tell a server of the older transport.
+    **dict.fromkeys((408, 429), Busy),
+    **dict.fromkeys(range(500, 600), ServerError),  # A gateway may have passed it on before it gave up.
+}
+
+
+def may_pass(fault: Fault) -> bool:
+    """Whether a stream that failed in this way is worth opening again."""
+    return isinstance(fault, (Busy, OutcomeUnknown)) and not isinstance(fault, WrongTransport)
+
+
+def refusal(error: Any) -> Refusal:
     details = as_dict(error).get("data")
     message = str(as_dict(error).get("message", error)) + (f" ({to_json(details)})" if details else "")
-    return Fault(message, kind="refused")
+    return Refusal(message)
 
 
 def outcome_unknown(cause: Text) -> Fault:
@@ -3558,7 +3997,7 @@ class Client:
         self.loss = self.loss or fault
         self.upstream.wake.set()
         while fail_pending and self.pending:
-            self.resolve(next(iter(self.pending)), fault.text.fault("cut"))
+            self.resolve(next(iter(self.pending)), OutcomeUnknown(fault.text.en, fault.text.zh))
 
     def receive(self, message: Any) -> bool:
         """Act on a message from the server. False if it is not JSON-RPC."""
@@ -3590,9 +4029,7 @@ class Client:
         hello = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": {}, "clientInfo": IMPLEMENTATION}
         try:
             self.version = str((await self.ask("initialize", hello)).get("protocolVersion") or LEGACY_VERSIONS[-1])
-        except Fault as first:
-            if first.kind not in ("refused", "wrong_door", "not_mcp"):
-                raise
+        except (Refusal, WrongTransport) as first:
             try:
                 await self._discover()
             except Fault:
@@ -3613,7 +4050,7 @@ class Client:
 
     def _on_unsubscribed(self, outcome: Outcome) -> None:
         """A server may end a subscription, so renew it, and look for what was missed."""
-        if isinstance(outcome, dict) or outcome.kind == "cut":
+        if isinstance(outcome, dict) or may_pass(outcome):
             asyncio.get_running_loop().call_later(5, self._listen_again)
 
     def _listen_again(self) -> None:
@@ -3680,7 +4117,7 @@ class StdioClient(Client):
         """If a line that is not JSON is plainly some call's answer, that call need not wait out its time."""
         match = re.match(rb'\s*\{\s*(?:"jsonrpc":\s*"2.0",\s*)?"id":\s*(\d{1,15}),\s*"(?:result|error)"', line)
         if match:
-            fault = Fault("Its answer is not valid JSON in UTF-8.", "回复不是有效的 UTF-8 JSON。", "cut")
+            fault = OutcomeUnknown("Its answer is not valid JSON in UTF-8.", "回复不是有效的 UTF-8 JSON。")
             self.resolve(int(match.group(1)), fault)
 
     async def _on_end(self) -> None:
@@ -3731,12 +4168,19 @@ def header_parameters(schema: Any) -> Dict[str, Words]:
 
 
 def is_event_stream(response: "http.client.HTTPResponse") -> bool:
-    return "text/event-stream" in response.getheader("Content-Type", "")
+    return "text/event-stream" in response.getheader("Content-Type", "").lower()
 
 
-def not_mcp(body: bytes) -> Fault:
-    said = one_line(body.decode("utf-8", "replace"), 200) or "-"
-    return Fault(f"The server's answer is not MCP: {said}", f"服务器的回复不是 MCP：{said}", "not_mcp")
+def gist(body: bytes) -> str:
+    """What a body says, in a line. Of a gateway's page, that is its title."""
+    text = body[:CHUNK].decode("utf-8", "replace")
+    title = re.search(r"<title>([^<]+)", text, re.I)
+    return one_line(title.group(1) if title else readable(text), 200).strip()
+
+
+def not_mcp(body: bytes) -> NotMcp:
+    said = gist(body) or "-"
+    return NotMcp(f"The server's answer is not MCP: {said}", f"服务器的回复不是 MCP：{said}")
 
 
 class HttpClient(Client):
@@ -3818,11 +4262,11 @@ class HttpClient(Client):
                 self._session = self._session or response.getheader("Mcp-Session-Id", "")
                 if self._read_answer(response, events, number, tether):
                     return
-        except Fault as fault:
-            if fault.kind != "cut" or not events.last_id:
+        except OutcomeUnknown:
+            if not events.last_id:
                 raise
         if not self._resume(events, number, timeout, tether):
-            raise Fault("The server ended its reply early.", "服务器提前结束了回复。", "cut")
+            raise OutcomeUnknown("The server ended its reply early.", "服务器提前结束了回复。")
 
     def _resume(self, events: EventStream, number: int, timeout: float, tether: Tether) -> bool:
         """A cut stream is not a cancellation: ask for the rest of it. The request itself is never sent again."""
@@ -3836,7 +4280,7 @@ class HttpClient(Client):
                     if self._read_answer(response, events, number, tether):
                         return True
             except Fault as fault:
-                if fault.kind != "cut":
+                if not may_pass(fault):
                     break
             pause = min(2 * pause, 10) if events.last_id == before else 0.05
         return False
@@ -3852,14 +4296,22 @@ class HttpClient(Client):
         status = response.status
         if status < 300:
             return
-        body = response.read(CHUNK)
+        body = read_body(response, CHUNK)[0]
         is_unknown = in_session and (status == 404 or (status == 400 and b"session" in body.lower()))
         if is_unknown or (status == 401 and b"SessionExpired" in body):
-            raise Unsent("The server has forgotten our session.", "服务器已丢失会话。")
+            raise Unsent(
+                f"The server has forgotten our session (HTTP {status}).", f"服务器已丢失会话（HTTP {status}）。"
+            )
         error = as_dict(json_or(body)).get("error")
-        said = one_line(refusal(error).text.en if error else body.decode("utf-8", "replace") or response.reason, 200)
-        text = Text(f"HTTP {status}: {said}", f"HTTP {status}：{said} ") + self.ADVICE.get(status, Text("", ""))
-        raise text.fault("wrong_door" if status in (400, 404, 405) else "http" if 400 < status < 500 else "cut")
+        said = one_line(refusal(error).text.en, 200) if error else gist(body) or one_line(response.reason, 200)
+        advice = self.ADVICE.get(status, Text("", ""))
+        if status in (401, 403) and not self._site.is_home(urlsplit(response.url)):
+            other = url_for_display(response.url)
+            advice = Text(
+                f" It sent us on to {other}, which is not given the token. If you trust that, make it the url.",
+                f"它把请求转到了 {other}，令牌不会发往那里。如果可信，请把 url 改成该地址。",
+            )
+        raise HTTP_FAULTS.get(status, Fault)(f"HTTP {status}: {said}{advice.en}", f"HTTP {status}：{said} {advice.zh}")
 
     def _read_answer(self, response: Any, events: EventStream, number: int, tether: Tether) -> bool:
         """Pass on the messages in a response. True once nothing more is owed to request `number`."""
@@ -3871,12 +4323,12 @@ class HttpClient(Client):
                         response.read(CHUNK)
                     return True
             return not number
-        body = response.read(MAX_MESSAGE + 1)
+        body, complete = read_body(response, MAX_MESSAGE)
         if len(body) > MAX_MESSAGE:
             raise too_long()
-        if number and not response.length and not self._pass_on(json_or(body), number):
+        if number and complete and not self._pass_on(json_or(body.lstrip(codecs.BOM_UTF8)), number):
             raise not_mcp(body)
-        return not response.length
+        return complete
 
     def _pass_on(self, message: Any, number: int) -> bool:
         """Hand a message to the loop. True if it answers request `number`."""
@@ -3910,7 +4362,7 @@ class HttpClient(Client):
                 tell_loop(self._loop, self.lose, fault, False)
                 return
             except Fault as fault:
-                if fault.kind != "cut" and not has_worked:
+                if not (may_pass(fault) or has_worked):
                     return
             delay = backoff.delay(self.upstream.world.config.bridge, time.monotonic() - opened)
             time.sleep(max(events.retry, delay, 0.05))
@@ -3944,7 +4396,7 @@ class SseClient(HttpClient):
             with self._get(events, self.QUIET_SECONDS, self._stream) as response:
                 self._check(response, False)
                 if not is_event_stream(response):
-                    raise not_mcp(response.read(CHUNK))
+                    raise not_mcp(read_body(response, CHUNK)[0])
                 for name, data in events.read(response):
                     if name == "endpoint":
                         tell_loop(self._loop, settle, announced, urljoin(response.url, data.decode().strip()))
@@ -3979,6 +4431,8 @@ def check_definition(tool: Json) -> None:
 
 
 class UpstreamTool(Tool):
+    foreign = True
+
     def __init__(self, name: str, upstream: "Upstream", definition: Json, header_paths: Dict[str, Words]) -> None:
         self.original: str = definition["name"]
         self.upstream = upstream
@@ -3989,7 +4443,13 @@ class UpstreamTool(Tool):
         if not (self.original + self.group).isascii():  # The name no longer says what it is.
             self.description = f"{self.group} {self.original}: {self.description}"
 
+    @functools.cached_property
+    def _schema(self) -> Schema:
+        return Schema(as_dict(self.definition.get("inputSchema")))
+
     def start(self, call: Call) -> None:
+        if not call.caller.door.is_exact:
+            call.arguments = self._schema.convert(call.arguments, self._schema.root)
         self.upstream.submit(Forward(self, call))
 
 
@@ -4038,7 +4498,7 @@ class Forward:
             self.rounds += 1
             self.tool.upstream.submit(self)
         else:
-            self.fail(outcome_unknown(outcome.text) if outcome.kind in ("cut", "not_mcp") else outcome)
+            self.fail(outcome_unknown(outcome.text) if isinstance(outcome, OutcomeUnknown) else outcome)
 
     def _continue(self, asked: Json) -> None:
         """The stateless revision's way of asking back. There is no one to ask, so we decline, and let it go on."""
@@ -4111,6 +4571,11 @@ class Upstream:
     def list_again(self) -> None:
         self._stale = True
         self.wake.set()
+
+    def error_in_brief(self) -> Text:
+        """For a caller. The owner has all of it in the status."""
+        en, zh = (self.error.en, self.error.zh) if self.error else ("", "")
+        return Text(shorten(en, 140), shorten(zh, 100))
 
     def note_output(self, line: bytes, on_stdout: bool = False) -> None:
         text = one_line(line[: 4 * KB].decode("utf-8", "replace"), 300).strip()
@@ -4185,10 +4650,8 @@ class Upstream:
                 await client.open()
                 await client.handshake()
                 break
-            except Fault as fault:
-                first = fault if fault.kind == "http" else first or fault
-                if fault.kind not in ("wrong_door", "not_mcp"):
-                    raise first from None
+            except WrongTransport as fault:
+                first = first or fault
         else:
             raise cast(Fault, first)
         await self._list(client)
@@ -4260,7 +4723,7 @@ class Upstream:
                 self.wake.clear()
                 await self.wake.wait()
             error = listing.exception() if listing.done() else None
-            if error and not self._calls.items and as_fault(error).kind != "refused":
+            if error and not self._calls.items and not isinstance(error, (Refusal, Busy)):
                 raise error
         finally:
             await cancel_all([listing])
@@ -4274,7 +4737,7 @@ class Upstream:
         if not started:
             self.tried.set()
             for forward in list(self._waiting):
-                why = Text("Not available, so the call did not run. ", "不可用，调用没有执行。") + error
+                why = Text("Not available, so the call did not run. ", "不可用，调用没有执行。") + self.error_in_brief()
                 forward.fail(why.fault())
 
 
@@ -4299,7 +4762,7 @@ def name_tools(upstream: Upstream, servers: Sequence[Server], taken: Mapping[str
         plain = ascii_name(original)
         name = prefix + plain
         lossy = not original.isascii() or len(name) > MAX_TOOL_NAME or (plain != original and plains[plain] > 1)
-        if lossy or name in taken or name in RECIPES or name.startswith(rivals):
+        if lossy or name in taken or is_reserved(name) or name.startswith(rivals):
             name = hashed_name(name, f"{upstream.spec.name}/{original}")
         yield UpstreamTool(name, upstream, definition, header_paths)
 
@@ -4497,8 +4960,23 @@ def list_names(people: Iterable[Person]) -> str:
     return ", ".join(person.name for person in people) or "-"
 
 
+def some_names(people: Iterable[Person], room: int = 300) -> str:
+    """As many whole names as fit into so many bytes."""
+    names = list_names(people)
+    count = fitting(names, room)
+    return names if count == len(names) else names[:count].rpartition(",")[0] + "…"
+
+
 def name_taken(name: str, section: str) -> Fault:
     return Fault(f"The name {name} belongs to [{section}].", f"名称 {name} 属于 [{section}]。")
+
+
+class Noticed(NamedTuple):
+    """What the owner of a mailbox has been told of it."""
+
+    revision: Optional[int] = None
+    up_to: int = 0  # The number of its last message then.
+    again: float = math.inf  # When to tell them again of what is still unread.
 
 
 class PostOffice:
@@ -4509,6 +4987,7 @@ class PostOffice:
     """
 
     POLL_SECONDS = 0.05  # Only while someone waits for an arrival.
+    NOTICE_SECONDS = 60  # A model may pass over a notice, so it comes again; but not with each call of one turn.
 
     def __init__(self, config: Config) -> None:
         self.journal = Journal(os.path.join(config.data, "post.jsonl"))
@@ -4521,8 +5000,7 @@ class PostOffice:
         self._due_revision, self._next_due = 0, math.inf
         self._reported: object = None
         self._quiet_for, self._quiet_until = "", 0.0
-        self._noticed_at: Dict[str, Optional[int]] = {}  # By mailbox: its revision when its owner was last told,
-        self._noticed_up_to: Dict[str, int] = {}  # and the last message that it then had.
+        self._noticed: Dict[str, Noticed] = collections.defaultdict(Noticed)  # By mailbox.
         self._update_people()
 
     async def configure(self, config: Config) -> None:
@@ -4550,8 +5028,10 @@ class PostOffice:
         if name == self._quiet_for and now < self._quiet_until:
             return False
         person = self.people.get(fold(name))
-        if person and (self.journal.revisions.get(person.box) != self._noticed_at.get(person.id) or self.is_stale()):
-            return True
+        if person:
+            noticed = self._noticed[person.id]
+            if self.journal.revisions.get(person.box) != noticed.revision or now >= noticed.again or self.is_stale():
+                return True
         self._quiet_for, self._quiet_until = name, now + 0.001  # Calls that end together share one look.
         return False
 
@@ -4640,7 +5120,7 @@ class PostOffice:
         if person is None and not name:
             raise Fault("Call agent_register first, to say who you are.", "请先调用 agent_register 说明你是谁。")
         if person is None:
-            name, names = clip(name, MAX_NAME), list_names(self.people.values())
+            name, names = clip(name, MAX_NAME), some_names(self.people.values())
             raise Fault(f"There is no user {name}. The users are: {names}.", f"没有用户 {name}。现有用户：{names}。")
         return person
 
@@ -4661,7 +5141,7 @@ class PostOffice:
             return in_room
         if peers and (wanted in EVERYONE or (len(peers) == 1 and THE_OTHER.fullmatch(wanted))):
             return peers
-        to, names = clip(to, MAX_NAME), list_names(peers or [self.people[ADMIN]])
+        to, names = clip(to, MAX_NAME), some_names(peers or [self.people[ADMIN]])
         if not wanted:
             raise Fault(f"Say whom it is for, in `to`: {names}.", f"请在 to 里写明收件人：{names}。")
         raise Fault(f"There is no user {to}. You can reach: {names}.", f"没有用户 {to}。可以发给：{names}。")
@@ -4693,7 +5173,7 @@ class PostOffice:
 
     def _letter(self, sender: str, content: str, kind: str, extra: Json) -> Json:
         if not content.strip():
-            raise Fault("The message is empty.", "消息内容为空。")
+            raise Fault("The message is empty. Give its words.", "消息内容为空，请给出要说的话。")
         if max(len(content), len(to_json(extra))) > MAX_CONTENT:
             raise Fault(f"A message may have {MAX_CONTENT} characters.", f"消息最多 {MAX_CONTENT} 个字符。")
         content = content.encode("utf-8", "replace").decode()
@@ -4727,7 +5207,7 @@ class PostOffice:
     def _with_room(self, people: Sequence[Person]) -> List[Person]:
         found = [person for person in people if self._make_room(person.id) is not None]
         if not found:
-            names = list_names(people)
+            names = some_names(people)
             raise Fault(f"The mailbox of {names} is full of unread mail.", f"{names} 的信箱已满，全是未读消息。")
         return found
 
@@ -4762,17 +5242,23 @@ class PostOffice:
     def _all_mail(self) -> Iterator[Json]:
         return (row for table, rows in self.journal.tables.items() if table.startswith("box/") for row in rows.values())
 
-    def recall(self, name: str, message_id: str) -> bool:
-        """Take back a message or a reminder; with no id, the last message. Gives whether someone had read it."""
+    def recall(self, name: str, message_id: str, to: str, words: str) -> bool:
+        """Take back a message or a reminder; with no id, the last message that fits. Gives whether it was read."""
         sender = self.person(name)
         reminder = self.journal.rows("reminders").get(message_id)
         if reminder and reminder["from"] == sender.id:
             self.journal.commit([("del", "reminders", message_id, None)])
             return False
         sent = [row for row in self._sent_by(sender) if row["type"] in ("message", "reminder")]
+        if not message_id:
+            keys = [person.id for person in self.recipients(sender, to)] if to else []
+            sent = [row for row in sent if (row["to"] in keys or not to) and fold(words) in fold(row["content"])]
         copies = [row for row in sent if row["id"] == (message_id or sent[-1]["id"])]
         if not copies:
-            raise Fault("You have sent no message with that id.", "你没有发过这个 ID 的消息。")
+            raise Fault(
+                "You have sent no message like that. read_messages with action=list_outbox shows them.",
+                "你没有发过这样的消息。read_messages 的 action=list_outbox 可列出已发消息。",
+            )
         erased = {"content": "", "metadata": None, "recalled": True, "read": True}
         self.journal.commit([("set", "box/" + row["to"], row["id"], erased) for row in copies])
         return any(row.get("read") and not row.get("recalled") for row in copies)
@@ -4787,17 +5273,17 @@ class PostOffice:
     def has_unread(self, name: str, sender: str = "", conversation: str = "") -> bool:
         return not all(row.get("read") for row in self._inbox(name, sender, conversation))
 
-    def listing(self, name: str, outbox: bool, limit: int) -> Tuple[List[Json], int]:
+    def listing(self, name: str, outbox: bool, limit: int, sender: str = "") -> Tuple[List[Json], int]:
         """The newest messages of a box, oldest first and left unmarked, and how many there are in all."""
-        rows = self._sent_by(self.person(name)) if outbox else self._inbox(name)
+        rows = self._sent_by(self.person(name)) if outbox else self._inbox(name, sender)
         return [self.view(row) for row in rows[-limit:]], len(rows)
 
-    def position(self, name: str) -> Tuple[int, int]:
-        rows = self._inbox(name)
+    def position(self, name: str, sender: str) -> Tuple[int, int]:
+        rows = self._inbox(name, sender)
         return sum(not row.get("read") for row in rows), len(rows)
 
-    def reset_position(self, name: str) -> int:
-        box, rows = self.person(name).box, [row for row in self._inbox(name) if not row.get("recalled")]
+    def reset_position(self, name: str, sender: str) -> int:
+        box, rows = self.person(name).box, [row for row in self._inbox(name, sender) if not row.get("recalled")]
         self.journal.commit([("set", box, row["id"], {"read": False, "offset": 0}) for row in rows])
         return len(rows)
 
@@ -4837,20 +5323,19 @@ class PostOffice:
 
     def put_back(self, name: str, reading: "Reading") -> None:
         self.journal.commit([c for c in reading.undo if not self.journal.rows(c[1]).get(c[2], {}).get("recalled")])
-        self._noticed_up_to.pop(self.person(name).id, None)
+        self._noticed.pop(self.person(name).id, None)
 
-    def notice(self, name: str) -> str:
-        """One line about unread mail, if any has arrived since the last such line."""
-        person = self.person(name)
-        told = self._noticed_up_to.get(person.id, 0)
-        newest_first = reversed(self.journal.rows(person.box).values())
-        new = list(itertools.takewhile(lambda row: row["seq"] > told, newest_first))
-        self._noticed_at[person.id] = self.journal.revisions.get(person.box)
-        self._noticed_up_to[person.id] = new[0]["seq"] if new else told
-        latest = next((row for row in new if not row.get("read")), None)
-        if latest is None:
+    def notice(self, name: str, is_heard: bool = True) -> str:
+        """One line about unread mail, if some is new or it is time to say so again. An unheard line is not used up."""
+        person, now = self.person(name), time.monotonic()
+        noticed, revision = self._noticed[person.id], self.journal.revisions.get(person.box)
+        unread = [row for row in self.journal.rows(person.box).values() if not row.get("read")]
+        if not unread or (unread[-1]["seq"] <= noticed.up_to and now < noticed.again):
+            self._noticed[person.id] = Noticed(revision, noticed.up_to, noticed.again if unread else math.inf)
             return ""
-        count, sender = self.position(name)[0], clip(self.name_of(latest["from"]), 20)
+        if is_heard:
+            self._noticed[person.id] = Noticed(revision, unread[-1]["seq"], now + self.NOTICE_SECONDS)
+        count, sender = len(unread), clip(self.name_of(unread[-1]["from"]), 20)
         return tr(
             f"[You have {count} unread message(s), the latest from {sender}. Call read_messages.]",
             f"[你有 {count} 条未读消息，最新一条来自{sender}。请调用 read_messages。]",
@@ -4860,17 +5345,21 @@ class PostOffice:
 
     def remind(self, name: str, to: str, content: str, due: float) -> Tuple[str, List[Person]]:
         sender = self.person(name)
-        is_for_self = fold(to) in ("", "me", "myself", "我", "自己")
-        people = self._with_room([sender] if is_for_self else self.recipients(sender, to))
+        people = self._with_room(self._reminded(sender, to))
         self._check_open(sender, self.journal.rows("reminders").values())
         letter = self._letter(sender.id, content, "reminder", {"due": due, "for": [person.id for person in people]})
         self.journal.commit([*self._enrol(sender, *people), ("put", "reminders", letter["id"], letter)])
         return letter["id"], people
 
-    def reminders(self, name: str) -> List[Json]:
-        own = self.person(name).id
+    def reminders(self, name: str, to: str = "") -> List[Json]:
+        own = self.person(name)
         rows = sorted(self.journal.rows("reminders").values(), key=operator.itemgetter("due"))
-        return [self.view({**row, "to": key}) for row in rows for key in row["for"] if own in (row["from"], key)]
+        pairs = [(row, key) for row in rows for key in row["for"] if own.id in (row["from"], key)]
+        keys = [person.id for person in self._reminded(own, to)]
+        return [self.view({**row, "to": key}) for row, key in pairs if key in keys or not to]
+
+    def _reminded(self, sender: Person, to: str) -> List[Person]:
+        return [sender] if fold(to) in ("", "me", "myself", "我", "自己") else self.recipients(sender, to)
 
     def _note_next_reminder(self) -> None:
         revision = self.journal.revisions["reminders"]
@@ -4910,7 +5399,7 @@ class PostOffice:
         people = self.recipients(creator, to)
         if len(people) > 1:
             raise Fault(
-                f"A task goes to one user: {list_names(people)}.", f"任务只能交给一个人：{list_names(people)}。"
+                f"A task goes to one user: {some_names(people)}.", f"任务只能交给一个人：{some_names(people)}。"
             )
         self._with_room(people)
         if expects_response and len(self.journal.rows(creator.box)) >= self._config.bridge.mailbox_size + MAX_OPEN:
@@ -4949,7 +5438,9 @@ class PostOffice:
     def reply_task(self, name: str, key: str, status: str, text: str, metadata: Optional[Json]) -> Json:
         own, task = self.person(name).id, self._task(name, key)
         if task["status"] in ENDED:
-            raise Fault(f"The task has already ended as {task['status']}.", f"任务已经结束（{task['status']}）。")
+            raise Fault(
+                f"The task has already ended as {task['status']}.", f"任务已经结束（{STATUSES[task['status']].zh}）。"
+            )
         if own != task["to"] and status != "cancelled":
             assignee = self.name_of(task["to"])
             raise Fault(
@@ -5268,8 +5759,17 @@ class Workspace:
     def existing(self, path: str, whole_tree: bool = False) -> str:
         real = self.locate(path, whole_tree)
         if not os.path.lexists(real):
-            raise Fault(f"{self.shown(real)} does not exist.", f"{self.shown(real)} 不存在。")
+            name = clip(self.shown(real), 80)
+            raise (Text(f"{name} does not exist.", f"{name} 不存在。") + self._way_to(real)).fault()
         return real
+
+    def _way_to(self, missing: str) -> Text:
+        folder, name = os.path.split(missing)
+        with contextlib.suppress(OSError):
+            close = nearest(name, (entry.name for entry in itertools.islice(self.entries(folder), 2000)))
+            if close.en:
+                return close
+        return Text(" Look for it with search_files.", "可用 search_files 查找。")
 
     def vacant(self, path: str, overwrite: bool) -> str:
         """A path that may be written, with its folders made."""
@@ -5293,8 +5793,8 @@ class Workspace:
         if not os.path.isfile(real):
             name = self.shown(real)
             raise Fault(
-                f"{name} is a folder or a special file, not a regular file.",
-                f"{name} 是文件夹或特殊文件，不是普通文件。",
+                f"{name} is a folder or a special file, not a regular file. Name a file.",
+                f"{name} 是文件夹或特殊文件，不是普通文件，请给出文件名。",
             )
 
     def open(self, path: str) -> BinaryIO:
@@ -5391,7 +5891,7 @@ def edit_file(caller: Caller, path: str, old_text: str, new_text: str, replace_a
     workspace = Workspace(caller.world.config, writing=True)
     old, new = (text.encode("utf-8", "replace") for text in (old_text, new_text))
     if not old:
-        raise Fault("old_text is empty.", "old_text 不能为空。")
+        raise Fault("old_text is empty. Give the text to replace.", "old_text 不能为空，请给出要替换的文字。")
     with FILE_CHANGES:
         with workspace.open(path) as file:
             head = file.read(CHUNK)
@@ -5440,7 +5940,7 @@ def list_directory(caller: Caller, path: str = ".", offset: int = 0) -> str:
     workspace = Workspace(caller.world.config)
     folder = workspace.existing(path)
     if not os.path.isdir(folder):
-        raise Fault(f"{path} is not a folder.", f"{path} 不是文件夹。")
+        raise Fault(f"{path} is not a folder. Use read_file.", f"{path} 不是文件夹，请用 read_file。")
     most = 500_000
     entries = itertools.islice(workspace.entries(folder), most)
     names = sorted(entry.name + "/" if entry.is_dir(follow_symlinks=False) else entry.name for entry in entries)
@@ -5684,9 +6184,12 @@ def site_for(caller: Caller, url: str, trusted: bool = False) -> Http:
 async def fetch_page(caller: Caller, url: str, max_length: int = 8000, start: int = 0) -> str:
     page = await download(site_for(caller, url), headers=BROWSER_HEADERS)
     if page.status >= 400:
-        raise Fault(f"The site answered HTTP {page.status}.", f"网站返回 HTTP {page.status}。")
+        raise Fault(
+            f"The site answered HTTP {page.status}. Try another page.", f"网站返回 HTTP {page.status}，请换一个网页。"
+        )
     if not is_text(page):
-        raise Fault(describe_binary(page))
+        what = describe_binary(page)
+        raise Fault(f"{what} Try another page.", f"{what}请换一个网页。")
     end = start + max_length
     title, text, whole = await in_thread(main_text, page, end)
     lines = [title, text[start:end] or tr("(The page has no text here.)", "（网页此处没有文字。）")]
@@ -5706,7 +6209,7 @@ def main_text(page: Download, wanted: int) -> Tuple[str, str, bool]:
             "The page is not in the charset that it declares, or UTF-8.", "网页的实际编码与声明不符，也不是 UTF-8。"
         )
     if "html" not in page.headers.get_content_type() and not re.match(r"\s*<(!doctype )?html", source[:KB], re.I):
-        return "", source, True
+        return "", readable(source), True
     root, whole = parse_html(source, wanted + 60_000)  # Menus may come first.
     title = next((element.text() for element in root.find("title")), "")
     everything = root.text(FURNITURE) or root.text(frozenset(["title"]))
@@ -5771,24 +6274,25 @@ class Engine:
         self.name = name
         self.url = url
         self.state = "unused"
-        self._detail = self._cookie = ""
+        self.detail = ""
+        self._cookies: Dict[Tuple[str, str], str] = {}
         self._rest_until = 0.0
 
     def status(self) -> str:
         rest = math.ceil(self._rest_until - time.monotonic())
         resting = tr(f", resting for {rest} s", f"，冷却 {rest} 秒") if rest > 0 else ""
-        return f"{self.name}: {self.STATES[self.state]}{resting}" + (f" ({self._detail})" if self._detail else "")
+        return f"{self.name}: {self.STATES[self.state]}{resting}" + (f" ({self.detail})" if self.detail else "")
 
     async def search(self, caller: Caller, query: str, insist: bool) -> List[Hit]:
         if time.monotonic() < self._rest_until and not (insist and self.state == "failed"):
             return []
         try:
             self.state, hits = await in_thread(self._read, await self._ask(caller, query), query)
-            self._detail = ""
+            self.detail = ""
             if self.state == "blocked" and self.name == "searxng":
-                self._detail = tr("add json to its search.formats", "请在 search.formats 里加上 json")
+                self.detail = tr("add json to its search.formats", "请在 search.formats 里加上 json")
         except Fault as fault:
-            self.state, self._detail, hits = "failed", str(fault), []
+            self.state, self.detail, hits = "failed", str(fault), []
         self._rest_until = time.monotonic() + self.REST_SECONDS.get(self.state, 0)
         return hits
 
@@ -5802,13 +6306,9 @@ class Engine:
         url = re.sub(r"(/search)?/*$", "/search", self.url, count=1) if self.name == "searxng" else self.url
         extra = {"searxng": {"format": "json"}, "360": {"pn": "1"}}.get(self.name, {})
         site = site_for(caller, with_query(url, q=query, **extra), True)
-        page = await download(
-            site, headers={**headers, **({"Cookie": self._cookie} if self._cookie else {})}, timeout=6
-        )
         if self.name == "360":  # It blocks sooner those who come without its cookie.
-            offered = page.headers.get("Set-Cookie") or site.credentials.get("Cookie", self._cookie)
-            self._cookie = offered.partition(";")[0] if is_plain_header("Cookie", offered) else ""
-        return page
+            site.cookies = self._cookies
+        return await download(site, headers=headers, timeout=6)
 
     def _read(self, page: Download, query: str) -> Tuple[str, List[Hit]]:
         if page.status in (202, 403, 429):
@@ -5875,10 +6375,13 @@ async def search_web(
         if len(hits) >= count:
             break
     if not hits:
-        states = "; ".join(known.status() for known in engines)
+        states = "; ".join(f"{known.name}: {Engine.STATES[known.state]}" for known in engines)
         if any(known.state == "empty" for known in engines):
             return tr(f"Nothing found. ({states})", f"没有找到结果。（{states}）")
-        raise Fault(f"No engine could be searched. {states}", f"搜索引擎都不可用。{states}")
+        cause = shorten(next((known.detail for known in engines if known.detail), ""), 80)
+        raise Fault(
+            f"No engine could be searched ({states}). {cause}".strip(), f"搜索引擎都不可用（{states}）。{cause}"
+        )
     lines = []
     for number, hit in enumerate(list(hits.values())[:count], 1):
         lines += [f"{number}. {one_line(hit.title, 120)}", one_line(hit.snippet, 200), one_line(hit.url, 2000)]
@@ -5912,7 +6415,7 @@ def sky(code: Any) -> str:
 
 async def ask_service(caller: Caller, url: str, **query: Any) -> Json:
     if not url:
-        raise Fault("The owner has switched this service off.", "这项服务已在 bridge.ini 的 [services] 里关闭。")
+        raise Fault("The owner has switched this service off.", "主人已关闭这项服务。")
     page = await download(site_for(caller, with_query(url, **query), True), timeout=10)
     reply = as_dict(json_or(page.body))
     if page.status != 200 or not reply or reply.get("error"):
@@ -5939,8 +6442,8 @@ async def find_place(caller: Caller, city: str) -> Json:
     places = [p for p in places if "latitude" in p and fold(region) in fold(f"{p.get('admin1')}/{p.get('country')}")]
     if not places:
         raise Fault(
-            f"No place named {city} was found. Try a nearby city, or pinyin.",
-            f"找不到“{city}”，请试试附近的城市或拼音。",
+            f"No place named {clip(city, 30)} was found. Try a nearby city, or pinyin.",
+            f"找不到“{clip(city, 30)}”，请试试附近的城市或拼音。",
         )
 
     def rank(place: Json) -> Tuple[bool, int, float]:
@@ -5955,9 +6458,7 @@ async def find_place(caller: Caller, city: str) -> Json:
 async def get_weather(caller: Caller, city: str = "") -> str:
     city = unicodedata.normalize("NFKC", city.strip() or caller.world.config.bridge.city)[:100]
     if not city:
-        raise Fault(
-            "Say which city; no default city is set in [bridge].", "请说明是哪个城市；[bridge] 里还没有设置 city。"
-        )
+        raise Fault("Say which city; the owner has set no default city.", "请说明是哪个城市；主人还没有设置默认城市。")
     place = await find_place(caller, city)
     forecast = await ask_service(
         caller,
@@ -6036,14 +6537,53 @@ def get_system_status(caller: Caller) -> str:
     )
 
 
-def spoken_time(moment: float) -> str:
+def spoken_time(moment: float, zone: "Optional[datetime.tzinfo]" = None) -> str:
     clock = time.localtime(moment)
+    offset = clock.tm_gmtoff
+    if zone:
+        import datetime
+
+        there = datetime.datetime.fromtimestamp(moment, zone)
+        clock, offset = there.timetuple(), int(cast(datetime.timedelta, there.utcoffset()).total_seconds())
     day = tr(
         "Mon Tues Wednes Thurs Fri Satur Sun".split()[clock.tm_wday] + "day", "星期" + "一二三四五六日"[clock.tm_wday]
     )
-    hours, minutes = divmod(abs(clock.tm_gmtoff) // 60, 60)
-    zone = f"UTC{'-' if clock.tm_gmtoff < 0 else '+'}{hours:02}:{minutes:02}"
-    return f"{local_time(moment, '%Y-%m-%d %H:%M:%S')} {day} ({zone})"
+    hours, minutes = divmod(abs(offset) // 60, 60)
+    return f"{time.strftime('%Y-%m-%d %H:%M:%S', clock)} {day} (UTC{'-' if offset < 0 else '+'}{hours:02}:{minutes:02})"
+
+
+# Zones that have one offset all year, and that people here name without needing the host to know any.
+FIXED_ZONES = dict.fromkeys("asia/shanghai asia/beijing beijing china 北京 北京时间 中国 上海 东八区".split(), "+8")
+
+
+def parse_zone(text: str) -> "datetime.tzinfo":
+    """An offset such as +08:00 or UTC-5; or, where the host knows them, an IANA name or its city."""
+    import datetime
+
+    name = fold(unquoted(text[:60]))
+    offset = re.fullmatch(
+        r"(?:utc|gmt|z|(?=[+-]))(?:([+-])(0?\d|1[0-4])(?::?([0-5]\d))?)?", FIXED_ZONES.get(name, name)
+    )
+    if offset:
+        span = datetime.timedelta(hours=int(offset.group(2) or 0), minutes=int(offset.group(3) or 0))
+        return datetime.timezone(-span if offset.group(1) == "-" else span)
+    with contextlib.suppress(ImportError):  # Python 3.8 has none; Windows and OpenWrt have no zones for it.
+        import zoneinfo
+
+        known = {loosely(key): key for key in sorted(zoneinfo.available_timezones()) if "/" in key}
+        cities = {name.rpartition("/")[2]: key for name, key in known.items() if not key.startswith("Etc/")}
+        key = known.get(loosely(name)) or cities.get(loosely(name))
+        if key:
+            return zoneinfo.ZoneInfo(key)
+        if known:
+            raise Fault(
+                "That time zone is unknown. Write it like America/New_York or +08:00.",
+                "不认识这个时区，请写成 America/New_York 或 +08:00 这样的形式。",
+            )
+    raise Fault(
+        "This host knows no time zone by name. Give its offset, such as -05:00.",
+        "这台机器不认识时区名称，请给出时差，如 -05:00。",
+    )
 
 
 def parse_time(text: str) -> float:
@@ -6067,9 +6607,16 @@ def parse_time(text: str) -> float:
     raise Fault("Write the time as 19:30 or 2030-01-31 19:30.", "时间请写成 19:30 或 2030-01-31 19:30。")
 
 
-@builtin("system", "The date and time now.", "现在的日期和时间。")
-def get_current_time(caller: Caller) -> str:
-    return spoken_time(time.time())
+@builtin(
+    "system",
+    "The date and time now.",
+    "现在的日期和时间。",
+    timezone=hint("Only for elsewhere: Europe/Paris or +01:00", "仅外地需要：Europe/Paris 或 +01:00"),
+)
+async def get_current_time(caller: Caller, timezone: str = "") -> str:
+    is_local = fold(timezone) in ("", "local", "本地", "当地")
+    zone = None if is_local else await in_thread(parse_zone, timezone)
+    return spoken_time(time.time(), zone)
 
 
 @contextlib.contextmanager
@@ -6320,7 +6867,7 @@ UNITS = {
 ABSOLUTE_ZERO = {"c": -273.15, "f": -459.67}
 
 
-def find_unit(name: str) -> Tuple[str, float, float]:
+def find_unit(name: str) -> Optional[Tuple[str, float, float]]:
     """A unit's kind, its size, and where absolute zero lies on its scale."""
     name = re.sub(r"^市|^degrees?|\^", "", fold(name[:40]))
     for wanted, (kind, units) in itertools.product((name, re.sub(r"(?<=..)s$", "", name)), UNITS.items()):
@@ -6328,9 +6875,16 @@ def find_unit(name: str) -> Tuple[str, float, float]:
             if wanted in names:
                 top, _, bottom = size.partition("/")
                 return kind, float(top) / float(bottom or 1), ABSOLUTE_ZERO.get(names[0], 0)
-    known = [unit.split() for units in UNITS.values() for unit in units.split(",")]
-    en, zh = (" ".join(unit[column] for unit in known) for column in (1, -1))
-    raise Fault(f"The unit {name} is unknown. Known: {en}", f"不认识单位 {name}。可用：{zh}")
+    return None
+
+
+def unknown_unit(name: str, kind: str) -> Fault:
+    """Offers a few units of the kind that the other unit has, or else one of each kind."""
+    rows = UNITS[kind].split(",")[:6] if kind else [units.split(",")[0] for units in UNITS.values()]
+    en = ", ".join(row.split()[1] for row in rows)
+    zh = "、".join(next(itertools.filterfalse(str.isascii, row.replace("°", "").split()), "mph") for row in rows)
+    name = clip(name, 20)
+    return Fault(f"The unit {name} is unknown. Use one such as {en}.", f"不认识单位“{name}”，请改用{zh}等。")
 
 
 def spoken_number(value: float) -> str:
@@ -6343,7 +6897,10 @@ def spoken_number(value: float) -> str:
     "单位换算：长度、重量、面积、体积、速度、温度，含斤两里亩。",
 )
 def unit_convert(caller: Caller, value: float, from_: str, to: str) -> str:
-    (kind, size, zero), (other_kind, other_size, other_zero) = find_unit(from_), find_unit(to)
+    source, target = find_unit(from_), find_unit(to)
+    if not (source and target):
+        raise unknown_unit(to if source else from_, (source or target or [""])[0])
+    (kind, size, zero), (other_kind, other_size, other_zero) = source, target
     if kind != other_kind:
         raise Fault(f"{from_} is {kind} and {to} is {other_kind}.", f"{from_} 和 {to} 不是同一类单位。")
     if kind == "temperature" and value < zero:
@@ -6426,9 +6983,9 @@ def calculate(caller: Caller, expression: str) -> str:
     except ValueError:
         raise Fault("That has no real value.", "算式在实数范围内没有意义。") from None
     except (SyntaxError, KeyError, TypeError, AttributeError):
-        names = ", ".join([*MATH_NAMES, "abs", "min", "max", "round", "factorial"])
         raise Fault(
-            f"Use only numbers, + - * / % ^ ( ) and {names}.", f"只能用数字、+ - * / % ^ ( ) 和 {names}。"
+            "Use only numbers, + - * / % ^ ( ) and functions such as sqrt, sin, log and round.",
+            "只能用数字、+ - * / % ^ ( ) 和 sqrt、sin、log、round 等函数。",
         ) from None
 
 
@@ -6540,7 +7097,10 @@ def hash_calc(caller: Caller, text: str, algorithm: str = "sha256") -> str:
     known = {name.replace("_", ""): name for name in sorted(hashlib.algorithms_guaranteed) if "shake" not in name}
     name = known.get(re.sub(r"[-_\s]", "", algorithm.lower()) or "sha256")
     if name is None:
-        raise Fault(f"algorithm must be one of {', '.join(known)}.", f"algorithm 必须是 {'、'.join(known)} 之一。")
+        raise Fault(
+            "algorithm must be one such as md5, sha1, sha256 or sha512.",
+            "algorithm 请用 md5、sha1、sha256、sha512 等。",
+        )
     return hashlib.new(name, text.encode("utf-8", "replace")).hexdigest()
 
 
@@ -6619,7 +7179,7 @@ async def http_request(
         given.setdefault("Content-Type", "text/plain; charset=utf-8" if json_or(body) is None else "application/json")
     site.credentials.update(given)  # Any of them may be a secret, so none follows a redirect to another site.
     page = await download(site, method, body=body.encode("utf-8", "replace") if body else None)
-    text = await in_thread(decode_page, page) if is_text(page) else describe_binary(page)
+    text = await in_thread(lambda: readable(decode_page(page))) if is_text(page) else describe_binary(page)
     more = tr("\n[The rest was left out.]", "\n[其余内容已省略。]") if len(text) > 30000 or not page.complete else ""
     return f"HTTP {page.status} {clip(page.headers.get('Content-Type', ''), 100)}\n{text[:30000]}{more}"
 
@@ -6715,7 +7275,7 @@ def with_iso_times(value: Any) -> Any:
 
 
 def answer(caller: Caller, data: Json, words: Union[Text, str]) -> str:
-    return to_json(with_iso_times(data)) if caller.door == AGENT else str(words)
+    return to_json(with_iso_times(data)) if caller.door.is_exact else str(words)
 
 
 def message_line(message: Json, outgoing: bool = False) -> str:
@@ -6729,7 +7289,7 @@ def message_line(message: Json, outgoing: bool = False) -> str:
 
 def wait_allowed(caller: Caller, seconds: float) -> float:
     """A wait at the Xiaozhi door ends before the call's deadline does."""
-    return min(seconds, caller.member.call_deadline * 0.8) if caller.door == VOICE else seconds
+    return min(seconds, caller.member.call_deadline * 0.8) if caller.door.is_spoken else seconds
 
 
 async def wait_for_post(caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
@@ -6760,9 +7320,9 @@ def list_users(caller: Caller) -> List[Json]:
     return [{"agent_id": p.name, "agent_name": p.label or p.name, "kind": kind} for p, kind in zip(people, kinds)]
 
 
-async def recall_message(caller: Caller, message_id: str) -> str:
+async def recall_message(caller: Caller, message_id: str, to: str = "", words: str = "") -> str:
     post = caller.world.post
-    was_read = await post.run(post.recall, caller.member.user, message_id.strip())
+    was_read = await post.run(post.recall, caller.member.user, message_id.strip(), to, words)
     late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text("", "")
     return answer(caller, {"status": "recalled", "was_read": was_read}, Text("Recalled.", "已撤回。") + late)
 
@@ -6788,8 +7348,10 @@ async def send_message(
     metadata: Optional[Json] = None,
 ) -> str:
     post, user = caller.world.post, caller.member.user
+    if content and message and content != message:
+        raise Fault("Give either content or message.", "content 和 message 请二选一。")
     if action == "recall":
-        return await recall_message(caller, msg_id)
+        return await recall_message(caller, msg_id, to, content or message)
     if action == "list_users":
         await post.refresh()
         peers = list_names(post.peers(user))
@@ -6823,16 +7385,16 @@ async def read_messages(
 ) -> str:
     post, user = caller.world.post, caller.member.user
     if action == "get_position":
-        unread, total = await post.run(post.position, user)
+        unread, total = await post.run(post.position, user, from_)
         words = Text(f"{unread} unread of {total}.", f"共 {total} 条，未读 {unread} 条。")
         return answer(caller, {"unread": unread, "total": total}, words)
     if action == "reset_position":
-        count = await post.run(post.reset_position, user)
+        count = await post.run(post.reset_position, user, from_)
         words = Text(f"{count} message(s) are unread again.", f"{count} 条消息已恢复为未读。")
         return answer(caller, {"unread": count}, words)
     if action != "read":
-        return await list_box(caller, action == "list_outbox", limit)
-    reading = Reading(caller.room(), with_iso_times if caller.door == AGENT else message_line, limit)
+        return await list_box(caller, action == "list_outbox", limit, from_)
+    reading = Reading(caller.room(), with_iso_times if caller.door.is_exact else message_line, limit)
     reading.sender = from_
     await take_mail(caller, reading, wait_seconds)
     lines, left = [message_line(message) for message in reading.taken], reading.left
@@ -6842,9 +7404,9 @@ async def read_messages(
     return answer(caller, data, "\n".join(lines) or tr("No new messages.", "没有新消息。"))
 
 
-async def list_box(caller: Caller, outbox: bool, limit: int) -> str:
+async def list_box(caller: Caller, outbox: bool, limit: int, sender: str) -> str:
     post = caller.world.post
-    messages, total = await post.run(post.listing, caller.member.user, outbox, limit)
+    messages, total = await post.run(post.listing, caller.member.user, outbox, limit, sender)
     lines, older = [message_line(message, outbox) for message in messages], total - len(messages)
     if older:
         lines.append(tr(f"[And {older} older.]", f"[另有 {older} 条更早的。]"))
@@ -6873,11 +7435,11 @@ async def remind(
     if action == "recall":
         return await recall_message(caller, msg_id)
     if action == "list":
-        waiting = await post.run(post.reminders, user)
+        waiting = await post.run(post.reminders, user, "" if fold(to) in EVERYONE else to)
         lines = "\n".join(message_line(reminder, outgoing=True) for reminder in waiting)
         return answer(caller, {"reminders": with_iso_times(waiting)}, lines or tr("No reminders.", "没有待发的提醒。"))
     if (in_seconds and at.strip()) or (in_seconds is None and not at.strip()):
-        raise Fault("Give either at or in_seconds.", "at 和 in_seconds 请二选一。")
+        raise Fault("Give either at or in_seconds.", "请给出 at 或 in_seconds，二选一。")
     due = parse_time(at) if at.strip() else time.time() + (in_seconds or 0)
     if not time.time() - 60 < due < time.time() + 10 * 366 * 86400:
         now = spoken_time(time.time())
@@ -7006,6 +7568,198 @@ async def get_messages(
 
 
 # ======================================================================================================================
+# Tool search
+# ======================================================================================================================
+# People ask in Chinese, and most tools are described in English. So both a query and a tool become the same terms:
+# stems of English words, the English for each Chinese word in the glossary, and pairs of Chinese characters.
+
+# English words, then the everyday Chinese for any of them. A row without English holds words that mean nothing here.
+GLOSSARY = """
+    帮我 帮忙 给我 麻烦 请问 一下 一个 这个 那个 这些 那些 什么 怎么 怎么样 如何 有没有 是不是 能不能 可以 可不可以
+    我们 我的 关于 有关 相关 关系到 没关系 开心 一点 有点 点儿 然后 还有 里面 上面 东西 工具 功能 需要 想要 小智 时候
+    多少,
+    get show 查 查看 查询 查查 看 看看 获取 显示 告诉, list 列出 列表 清单 哪些 有啥 都有, all 所有 全部 全屋,
+    search find 搜 搜索 找 查找 检索 在哪 放哪, create new 创建 新建 建 做个 建立 新开,
+    add 添加 加 加入 加上 加到 增加, delete remove 删 删除 移除 去掉 删掉 不要了 划掉, clear 清空 清除 清理,
+    update edit 改 修改 更新 编辑 更改 改成, update reschedule 改到 推到 推迟 提前 改期, control 控制,
+    mark modify 标成 标为, preference 偏好, top best 最好 排名 排行, set 设 设置 设定 设为 调 调到 调成 调节 调整,
+    generate 生成, read 读 读取 念 内容, write 写 写入 写进, save 存 保存, turn on 开 开启 点亮 开开,
+    turn on open 打开, turn off 关 熄 灭, turn off close 关闭 关掉 关上, toggle switch 切换 开关 换到,
+    start 开始 启动, stop 停 停止 停下 别放, pause 暂停 停一下, resume unpause 继续 恢复 接着, restart 重启,
+    cancel 取消, run execute 运行 执行 跑, send 发 发送 发给, move 移动 挪 移到 搬, rename 改名 重命名,
+    copy 复制 拷贝, merge 合并, download torrent 下载, upload 上传, install 安装, import 导入, export 导出,
+    convert 转换 换算 转成 换成, compare diff 比较 对比 区别 差异, sort 排序 从高到低 从低到高 从大到小 从小到大,
+    filter 筛选 过滤, count 几个 数量 统计, calculate 计算 算, check 检查, wait 等待 等等, select 选 选择 下拉,
+    increase up 调高 调大 增大 大点 高点 延长 大一点, decrease down 调低 调小 减少 小点 低点 缩短 小一点,
+    complete done 完成 做完 办完, state status 状态 情况 开着 关着 关了没 关没关 开没开 锁没锁 进度,
+    info details 信息 详情 详细 资料, current now 现在 当前 目前 正在 实时, recent latest 最近 最新,
+    history 历史 以前 过去 走势, log 日志 记录, next 下一 下个, previous back 上一 返回 后退 退回,
+    multiple batch 多个 批量, name 名字 名称, size 大小 多大, limit 限制 上限 限速, speed 速度 网速 风速,
+    error 错误 报错 出错, config settings 配置, user profile 用户 账号, system 系统,
+    summary overview 总结 摘要 概况 概览, light 灯 灯光 灯泡, brightness light 亮度 亮 暗 调亮 调暗,
+    color 颜色 色温 彩色 红色 蓝色 绿色 暖色, climate temperature 空调 暖气 地暖 制冷 制热 恒温,
+    temperature 温度 几度 多少度 室温 冷 热, humidity 湿度, humidifier humidity 加湿 除湿, fan 风扇 电扇 吊扇,
+    cover position 窗帘 百叶 卷帘 车库门, lock 锁 门锁, door 门, sensor 传感器,
+    vacuum clean 扫地 吸尘 打扫 清扫 拖地, return base 回充 回去充电 基站, mower 割草, camera 摄像头 监控 相机,
+    tv media 电视, device entity 设备 家电 电器 插座 热水器 实体, home 家里 家中 智能家居,
+    area room 房间 区域 客厅 卧室 书房 厨房, scene 场景, mode 模式, automation 自动化 自动 联动, script 脚本,
+    service 服务, broadcast 广播 播报 喊, notify 通知 推送, battery 电量 电池, energy power 用电 电费 功率 耗电,
+    backup 备份, restore 还原, play 播放 放 听 来首 播, music song track 音乐 歌 歌曲 曲子 一首 这首,
+    playlist 歌单 播放列表, album 专辑 相册, artist 歌手 乐队, volume 音量 声音 大声 小声 吵, mute 静音,
+    next skip 下一首 切歌 切了 换一首 跳过, previous 上一首 刚才那首, queue 队列 排队, shuffle random 随机,
+    repeat loop 循环 重复, seek 快进, favorite like saved 收藏 喜欢, speaker 音箱 音响, movie 电影 影片 片子,
+    tv series episode 电视剧 剧 动画, video 视频, audio 音频 录音, podcast radio 播客 电台, subtitle 字幕,
+    torrent 种子 磁力, download torrent 下完 下好 在下 做种, subscribe rss feed 订阅, book 书籍 小说 图书,
+    story 故事, joke 笑话, game 游戏, recommend 推荐, time 时间 几点, timezone 时区 时差, date 日期 几号 星期几 周几,
+    timer 计时 倒计时 定时 分钟, alarm 闹钟 报警, remind task 提醒, calendar event 日历 日程 行程 安排 活动,
+    meeting event 会议 开会 的会 预约 聚餐 约会, free busy 有空 空闲 忙, holiday 节日 假期 放假, lunar 农历 黄历,
+    todo task 待办 任务 要做 没做 没干 事项, shopping 购物 要买 采购 买, note 笔记 便签 备忘, contact 联系人 通讯录,
+    memory entity observation 记住 记下 记忆 记得 记着, delete memory 忘掉 忘记 忘了, knowledge graph 知识 图谱,
+    relation 关系, email mail 邮件 邮箱 发信 收件箱, draft 草稿, attachment 附件, reply 回复 回信,
+    label tag 标签 标记, category 分类, message 消息 短信 留言, chat 聊天, group 群 分组, phone call 电话,
+    comment 评论, translate 翻译, dictionary word 词典 单词,
+    weather 天气 下雨 下雪 带伞 刮风 紫外线 几级 外面 外头 穿什么, weather temperature 气温, forecast 预报,
+    air quality 空气 雾霾, news 新闻 资讯 头条, trending hot 热搜 热点 热门, map 地图,
+    route directions 路线 导航 怎么走 怎么去, driving 开车 驾车, walking 步行 走路, transit 公交 地铁,
+    bicycling 骑车 骑行, distance 距离 多远 公里, duration 多久 多长时间, place nearby 附近 周边 地点 地方,
+    address 地址, location 位置 定位, geocode coordinates 经纬度 坐标, elevation 海拔, traffic 路况 堵车,
+    train 火车 高铁 动车 车次, ticket 票 余票, station 车站, flight 航班 机票 飞机, hotel 酒店,
+    restaurant 餐厅 饭店 饭馆, travel trip 旅游 旅行, express package tracking 快递 包裹 物流, recipe 菜谱 食谱 做菜,
+    food 食物 吃, health 健康, sleep 睡眠, exercise workout 运动 锻炼, score match 比分 比赛,
+    stock ticker 股 股票 股市 大盘 板块, stock price 股价 行情 涨 跌, price 价格 多少钱, fund 基金,
+    dividend 分红 股息, company 公司, analyst 分析师, target 目标, rating 评级 评分, holder 股东, option 期权,
+    open hours 营业 几点关门 几点开门, financial statement earnings 财报 财务 利润 营收,
+    exchange rate currency 汇率 外汇, crypto 比特币 加密货币, expense transaction 记账 账单 支出 开销, order 订单,
+    product 商品, payment 支付 付款, file 文件, document 文档, directory folder 目录 文件夹, path 路径,
+    tree 树 层级 结构, text 文字 文本, line row 一行 几行 行数, column 一列 几列, replace 替换, insert 插 插入,
+    compress zip 压缩 解压, print 打印, image photo 图片 照片 图像, screenshot 截图 截屏 截个图,
+    excel sheet table 表格 表, workbook 工作簿, worksheet 工作表, cell 单元格, formula 公式 求和, pivot 透视,
+    format 格式 加粗, slide presentation 幻灯片, data 数据, database 数据库, query 查表, schema 字段, analysis 分析,
+    report 报告 报表, chart 图表 图 统计图, draw plot 画 绘制 画个 画张, pie chart 饼图 饼状图 占比 比例,
+    bar column chart 柱状图 柱形图 条形图, line chart trend 折线图 曲线 趋势, scatter 散点, radar 雷达,
+    area chart 面积图, histogram 直方图 分布, funnel 漏斗, word cloud 词云, mind map 思维导图 脑图,
+    flow diagram 流程图, fishbone 鱼骨, organization 组织 架构, venn 韦恩, network 网络,
+    web page url 网页 网站 网址 链接 页面, browser 浏览器, navigate 访问 跳转, fetch 抓取, click 点击 点一下 按钮,
+    type input 输入 填, form 表单, tab 标签页, scroll 滚动, key press 按键 回车, drag 拖, hover 悬停, dialog 弹窗,
+    window 窗口 窗户, login 登录, code 代码, repository 仓库, commit 提交, branch 分支, issue 工单 问题,
+    pull request 合并请求, push 推上去, review 审查 评审, container 容器, image 镜像, server 服务器, process 进程,
+    disk storage 磁盘 硬盘 存储 空间, memory 内存, command shell 命令 终端, computer 电脑, wake 唤醒 开机,
+    shutdown 关机, router 路由器, port 端口, domain 域名, version 版本, permission 权限, password 密码,
+    qr code 二维码, hash 哈希, encode 编码, decode 解码, paper 论文, wiki 百科, project 项目"""
+# Each traditional character of the glossary, then its simplified form.
+TRADITIONAL = """
+    並并佈布佔占併并來来係系倉仓個个們们傘伞備备傳传價价儲储兒儿內内冊册別别刪删剛刚創创劃划劇剧動动務务勢势匯汇
+    區区問问啓启啟启喚唤喫吃單单圖图執执報报場场塊块塵尘壓压夾夹實实審审寫写專专對对導导層层師师帶带幣币幫帮幹干
+    幾几庫库廚厨廣广廳厅張张彈弹後后徑径從从復复恆恒態态憶忆懸悬戲戏戶户捲卷掃扫採采換换擇择擊击據据攝摄數数於于
+    時时暫暂曆历書书會会東东條条業业構构樂乐標标樣样樹树機机檔档檢检權权歡欢歷历氣气沒没況况減减溫温溼湿滅灭滾滚
+    漲涨潤润濕湿濾滤瀏浏為为煉炼煩烦熱热燈灯營营爲为狀状獲获現现環环畫画異异當当發发監监盤盘碼码種种稱称積积筆笔
+    節节篩筛簾帘籤签約约紅红級级細细終终組组結结絡络給给統统經经綠绿維维網网線线編编緯纬縮缩總总織织繪绘繫系繼继
+    續续纔才羣群聞闻聯联聲声聽听腦脑腳脚臥卧臺台葉叶著着薦荐藍蓝號号裏里裝装裡里製制複复覆复視视覽览訂订計计訊讯
+    記记訪访設设訴诉評评詞词詢询話话詳详誌志誤误說说説说調调請请論论識识譜谱譯译議议讀读貝贝財财貨货買买費费資资
+    賬账購购賽赛趨趋車车較较載载輯辑輸输轉转辦办農农這这進进遊游運运過过達达遞递遠远遲迟選选還还邊边郵邮鈕钮銷销
+    錄录錢钱錯错鍊炼鍛锻鍵键鍾钟鎖锁鏈链鏡镜鐘钟鐵铁長长門门閉闭開开閒闲間间閱阅閲阅關关隊队隨随離离雲云電电霧雾
+    靜静韋韦響响頁页項项預预頭头頻频題题顏颜類类顯显風风颳刮飛飞飯饭餅饼餘余館馆駕驾騎骑體体鬥斗鬧闹魚鱼麼么黃黄
+    點点"""
+FILLERS = frozenset(
+    """a about am an and any are as at be been but by can could did do does for from had has have help how i if in into
+    is it its like me my need of or our please s should so some t tell than that the their them then there these they
+    this to us want was we what when where which who will with would you your""".split()
+)
+CHINESE = "\u3400-\u9fff"
+
+
+@functools.lru_cache(maxsize=4096)
+def stem(word: str) -> str:
+    """A word without its ending. It need only be the same for the word's other forms."""
+    word = re.sub(r"(?<=..)ie[sd]$", "y", word)
+    word = re.sub(r"(?<=..[^siu])s$", "", word)
+    word = re.sub(r"(?<=...)(ing|ed)$|(?<=....)(ation|ator|ate|ating|ated|ion|ment|ly|er|or|al|ity|ive)$", "", word)
+    return re.sub(r"(?<=...)[ey]$|(?<=..([^aeiou]))\1$", "", word)[:7]
+
+
+class Terms:
+    """Takes a text apart into what is compared."""
+
+    def __init__(self) -> None:
+        self._english: Dict[str, Words] = collections.defaultdict(tuple)
+        for words in map(str.split, GLOSSARY.lower().split(",")):
+            for chinese in itertools.filterfalse(str.isascii, words):
+                self._english[chinese] += tuple(stem(word) for word in words if word.isascii())
+        self._known = re.compile("|".join(sorted(self._english, key=len, reverse=True)))
+        pairs = "".join(TRADITIONAL.split())
+        self._simplify = str.maketrans(pairs[::2], pairs[1::2])
+
+    def of(self, text: str) -> List[Words]:
+        """For each word of the text, the terms that stand for it."""
+        text = unicodedata.normalize("NFKC", text)
+        text = re.sub(r"(?<=[a-z\d])(?=[A-Z])|(?<=[A-Z])(?=[A-Z][a-z]{2})", " ", text).lower()
+        words = re.findall(rf"[^\W_{CHINESE}]+", text)
+        terms: List[Words] = [(stem(word),) for word in words if word not in FILLERS]
+        if not text.isascii():
+            text = text.translate(self._simplify)
+            terms += filter(None, map(self._english.__getitem__, self._known.findall(text)))
+            text = self._known.sub(lambda word: word.group() if self._english[word.group()] else " ", text)
+            terms += zip(re.findall(f"(?=([{CHINESE}]{{2}}))", text))
+        return terms
+
+
+class ToolIndex:
+    """Okapi BM25 over what each tool is called, says of itself and takes."""
+
+    NAME, PROSE, ARGUMENTS = 2.0, 1.0, 0.3  # What a term counts for in each.
+    FAINT = 0.2  # A match that scores less than this share of the best is left out.
+    SATURATION, LENGTH = 1.2, 0.6  # BM25's k1 and b.
+    MAX_PROSE = 1000
+    MAX_QUERY = 2000  # Characters.
+
+    def __init__(self, tools: List[Tool]) -> None:
+        self._tools = tools
+        self._terms = Terms()
+        self._postings: Dict[str, Dict[int, float]] = collections.defaultdict(dict)
+        lengths = []
+        for number, tool in enumerate(tools):
+            counts = self._counts(tool)
+            lengths.append(sum(counts.values()))
+            for term, count in counts.items():
+                self._postings[term][number] = count
+        usual = sum(lengths) / (len(tools) or 1) or 1
+        self._damping = [self.SATURATION * (1 - self.LENGTH + self.LENGTH * length / usual) for length in lengths]
+
+    def _counts(self, tool: Tool) -> Dict[str, float]:
+        properties = as_dict(as_dict(tool.definition.get("inputSchema")).get("properties"))
+        arguments = " ".join(f"{name} {as_dict(node).get('description', '')}" for name, node in properties.items())
+        fields = (
+            (self.NAME, f"{tool.group} {getattr(tool, 'original', tool.name)}"),
+            (self.PROSE, f"{tool.keywords} {tool.description[: self.MAX_PROSE]}"),
+            (self.ARGUMENTS, arguments[: self.MAX_PROSE]),
+        )
+        counts: Dict[str, float] = collections.defaultdict(float)
+        for weight, text in fields:
+            for term in itertools.chain.from_iterable(self._terms.of(text)):
+                counts[term] += weight
+        return counts
+
+    def search(self, query: str, count: int) -> Tuple[List[Tool], bool]:
+        """The best matches, and whether the first of them has at least half of what was asked for."""
+        if len(query) > self.MAX_QUERY:
+            raise Fault(f"The query may have {self.MAX_QUERY} characters.", f"查询最多 {self.MAX_QUERY} 个字符。")
+        words = list(dict.fromkeys(self._terms.of(query)))
+        weights: Dict[str, float] = {}
+        for terms in words:  # A word with several translations must not count several times over.
+            weights.update((term, max(weights.get(term, 0), len(terms) ** -0.5)) for term in terms)
+        scores: Dict[int, float] = collections.defaultdict(float)
+        for term, weight in weights.items():
+            found = self._postings.get(term, {})
+            weight *= math.log(1 + (len(self._tools) - len(found) + 0.5) / (len(found) + 0.5))
+            for number, times in found.items():
+                scores[number] += weight * times / (times + self._damping[number])
+        best = sorted(scores, key=scores.__getitem__, reverse=True)[:count]
+        best = [number for number in best if scores[number] >= self.FAINT * scores[best[0]]]
+        met = [terms for terms in words if best and any(best[0] in self._postings.get(term, ()) for term in terms)]
+        return [self._tools[number] for number in best], 2 * len(met) >= len(words)
+
+
+# ======================================================================================================================
 # Serving
 # ======================================================================================================================
 
@@ -7014,20 +7768,13 @@ FOOTER_BYTES = 140  # The line that says how to get the next page.
 NOTICE_BYTES = 170  # The line about unread mail.
 MAX_HELD_BYTES = 8 * MB  # Or the newest alone, if that is larger.
 MAX_HELD = 500
+SELF_HOSTED_CLIENT = "XiaozhiMCPEndpointClient"
 MAX_DEFERRED = 4000  # Requests of one connection that wait for upstreams to start, or for the post office.
-# Lets a Chinese query find a tool that is described only in English, and the reverse.
-GLOSSARY = """打开 turn on open, 开灯 turn on light, 关 turn off close, 灯 light, 亮度 brightness, 空调 climate,
-    温度 temperature, 窗帘 cover, 门锁 lock, 扫地 vacuum, 音量 volume, 播放 play media, 暂停 pause,
-    音乐 music media, 设备 device entity, 状态 state status, 场景 scene, 自动化 automation, 历史 history,
-    搜索 search, 查找 search find, 文件 file, 目录 directory, 读 read, 写 write, 删除 delete remove,
-    创建 create add, 添加 add, 列出 list, 修改 update edit, 设置 set, 时间 time, 时区 timezone, 天气 weather,
-    地图 map, 路线 route direction, 记忆 memory graph, 日历 calendar, 待办 todo, 邮件 mail, 翻译 translate,
-    图片 image, 下载 download, 网页 web page, 数据库 database, 新闻 news, 股票 stock, 截图 screenshot"""
 
 
 def selects(globs: Words, tool: Tool) -> bool:
     """Whether `tools =` picks a tool: the last glob that matches its name or group decides."""
-    names = [tool.name.lower(), tool.group.lower()]
+    names = [tool.name.lower(), tool.spoken_name.lower(), tool.group.lower()]
     if isinstance(tool, UpstreamTool):
         names.append(f"{tool.group}_{tool.original}".lower())
     for glob in reversed(globs):
@@ -7037,9 +7784,9 @@ def selects(globs: Words, tool: Tool) -> bool:
     return bool(globs) and globs[0].startswith("-")
 
 
-def is_offered(tool: Tool, member: Member, door: str) -> bool:
+def is_offered(tool: Tool, member: Member, door: Door) -> bool:
     if tool.group == OWN:
-        return door != AGENT
+        return not door.is_exact
     implied = ("*" if tool.pinned else "-*",) if isinstance(member, Agent) else ()
     return selects(implied + member.tools, tool) and (not isinstance(tool, Builtin) or member.allows(tool.group))
 
@@ -7047,86 +7794,73 @@ def is_offered(tool: Tool, member: Member, door: str) -> bool:
 class Catalog:
     """The tools of one kind of caller."""
 
-    def __init__(self, tools: Iterable[Tool]) -> None:
+    MAX_MISSES = 20  # Tools found too large for what is left of a list, before we stop looking for one that fits.
+
+    def __init__(self, tools: Iterable[Tool], door: Door) -> None:
+        self._door = door
         self.tools = {tool.name: tool for tool in tools}
-        self._index: List[Tuple[Tool, str, str]] = []
+        self.by_any_name = {**{tool.spoken_name: tool for tool in self.tools.values()}, **self.tools}
+        self.offered = [tool for tool in self.tools.values() if tool.group != OWN]
 
-    def offered(self) -> List[Tool]:
-        return [tool for tool in self.tools.values() if tool.group != OWN]
+    @functools.cached_property
+    def index(self) -> ToolIndex:
+        return ToolIndex(self.offered)
 
-    def fit(self, budget: int, prefaces: Table) -> bytes:
-        """The list in `budget` bytes: first with shorter prose, and if that is not enough, with fewer tools."""
-        room = budget - ENVELOPE_BYTES
-        tools = [*self.offered(), self.tools["get_result"]]
-        for level in range(len(PROSE_LEVELS) - 1):
-            sizes = itertools.accumulate(len(tool.entry(level, prefaces.get(tool.name, ""))) + 1 for tool in tools)
-            if all(size <= room for size in sizes):
-                return self._listing(tools, level, prefaces)
-        # Our own descriptions are short already, so only the tightest budgets are worth cutting them for.
-        level = len(PROSE_LEVELS) - (1 if budget < 2 * MIN_MESSAGE_BYTES else 2)
-        groups = ", ".join(dict.fromkeys(tool.group for tool in self.offered() if not tool.pinned))
+    def fit(self, most: int, budget: int, prefaces: Table) -> bytes:
+        """A list of at most so many tools and bytes. Prose is shortened before a tool goes behind the search."""
+        room, levels = budget - ENVELOPE_BYTES, range(len(PROSE_LEVELS) - 1)
+        tools = [*self.offered, self.tools["get_result"]]
+        listing = len(tools) <= most and self._listing(tools, levels, room, prefaces)
+        if listing:
+            return listing
+        if budget < 2 * MIN_MESSAGE_BYTES:  # Our own descriptions are short, and worth cutting only for the tightest.
+            levels = range(len(PROSE_LEVELS))
+        groups = ", ".join(dict.fromkeys(tool.group for tool in self.offered if not tool.pinned))
         prefaces = {**prefaces, "find_tools": f"({groups[: fitting(groups, 200)]}) "}
-        chosen = {tool for tool in self.tools.values() if tool.pinned}
-        room -= sum(len(tool.entry(level, prefaces.get(tool.name, ""))) + 1 for tool in chosen)
-        crowded = False
+        chosen = set(itertools.islice(self._choose(levels[-1], room, prefaces), most))
+        return self._listing([tool for tool in self.tools.values() if tool in chosen], levels, room, prefaces)
+
+    def _choose(self, level: int, room: int, prefaces: Table) -> Iterator[Tool]:
+        """The tools that fit, in the order of their claim. A rare one gets no room that a commoner one wanted."""
+        misses = 0
         for tool in self._by_claim(level):
-            size = len(tool.entry(level)) + 1
-            if size <= room and not (crowded and tool.rare):
-                chosen.add(tool)
+            size = len(tool.entry(self._door, level, prefaces.get(tool.name, ""))) + 1
+            if misses >= self.MAX_MISSES or (misses and tool.rare):
+                return
+            if size <= room:
                 room -= size
+                yield tool
             else:
-                crowded = crowded or not tool.rare
-        return self._listing([tool for tool in self.tools.values() if tool in chosen], level, prefaces)
+                misses += 1
 
-    def _by_claim(self, level: int) -> List[Tool]:
-        """In the order of their claim to be listed: each upstream, and our own, get equal bytes; rare ones wait."""
-        used: Dict[str, int] = collections.Counter()
-        claims = {}
-        for tool in self.offered():
-            if not tool.pinned:
-                share = "rare" if tool.rare else "" if isinstance(tool, Builtin) else "/" + tool.group
-                used[share] += len(tool.entry(level))
-                claims[tool] = tool.rare, used[share]
-        return sorted(claims, key=claims.__getitem__)
+    def _by_claim(self, level: int) -> Iterator[Tool]:
+        """The pinned ones; then each upstream's, and our own, in equal bytes; then the rare ones."""
+        import heapq
 
-    @staticmethod
-    def _listing(tools: List[Tool], level: int, prefaces: Table) -> bytes:
-        return b'{"tools":[%b]}' % b",".join(tool.entry(level, prefaces.get(tool.name, "")) for tool in tools)
+        def with_bytes_so_far(tools: List[Tool]) -> Iterator[Tuple[int, Tool]]:
+            return zip(itertools.accumulate(len(tool.entry(self._door, level)) for tool in tools), tools)
 
-    @staticmethod
-    def _words(text: str) -> str:
-        return " " + re.sub(r"(?<=[a-z0-9])(?=[A-Z])|[\W_]+", " ", text).lower() + " "
+        yield from sorted((tool for tool in self.tools.values() if tool.pinned), key=lambda tool: tool.group != OWN)
+        shares: Dict[str, List[Tool]] = collections.defaultdict(list)
+        for tool in self.offered:
+            if not (tool.pinned or tool.rare):
+                shares["" if isinstance(tool, Builtin) else "/" + tool.group].append(tool)
+        for _, tool in heapq.merge(*map(with_bytes_so_far, shares.values()), key=operator.itemgetter(0)):
+            yield tool
+        yield from (tool for tool in self.offered if tool.rare)
 
-    def _weights(self, query: str) -> Dict[str, float]:
-        """What to look for. A word matches by its stem, at the start of a word; Chinese matches anywhere."""
-
-        def pattern(term: str) -> str:
-            stem = re.sub(r"(?<=\w{3})(ing|ed|es|s|e)$", "", term)
-            return term if not term.isascii() else f" {term} " if len(term) < 3 else " " + stem
-
-        words = self._words(query[:200])
-        terms = search_terms(words)[:24] + (["on"] if " on " in words else [])  # No stop word here: "turn on".
-        weights = {character: 0.2 for character in words[:24] if character >= "\u3400"}
-        for chinese, *english in map(str.split, GLOSSARY.split(",")):
-            related = english if chinese in words else [chinese] if english[-1] in terms else []
-            weights.update((pattern(term), 0.6) for term in related)
-        return {**weights, **{pattern(term): 1 for term in terms}}
-
-    def search(self, query: str) -> List[Tool]:
-        """The best matches first. Rare terms count for more, and a term in the name for more than one in the prose."""
-        if not self._index:
-            for tool in self.offered():
-                name = self._words(tool.name + " " + getattr(tool, "original", ""))
-                self._index.append((tool, name, name + self._words(f"{tool.keywords} {tool.description[:600]}")))
-        scores: Dict[Tool, float] = collections.defaultdict(float)
-        for term, weight in self._weights(query).items():
-            found = [entry for entry in self._index if term in entry[2]]
-            weight *= math.log(1 + len(self._index) / (len(found) or 1))
-            for tool, name, text in found:
-                scores[tool] += weight * (2 if term in name else 1) + 1 / len(text)
-        if query.strip() in self.tools:
-            scores[self.tools[query.strip()]] = math.inf
-        return sorted(scores, key=scores.__getitem__, reverse=True)
+    def _listing(self, tools: List[Tool], levels: range, room: int, prefaces: Table) -> bytes:
+        """The list in the fullest prose that fits. Empty if none does."""
+        for level in levels:
+            entries, left = [], room
+            for tool in tools:
+                entries.append(tool.entry(self._door, level, prefaces.get(tool.name, "")))
+                left -= len(entries[-1]) + 1
+                if left < 0:
+                    break
+            else:
+                return b'{"tools":[%b]}' % b",".join(entries)
+        return b""
 
 
 class Held:
@@ -7187,9 +7921,13 @@ class Shelf:
             count, size = count - 1, size - sys.getsizeof(self._held.pop(other.id).text)
 
     def get(self, key: str, owner: str) -> Held:
-        held = self._held.get(key)
+        """The owner's result of that id; with no id, their newest."""
+        newest = next((held for held in reversed(self._held.values()) if held.owner == owner), None)
+        held = self._held.get(key) if key else newest
         if held is None or held.owner != owner:
-            raise Fault("That result has expired, or the id is wrong.", "该结果已过期，或 id 不正确。")
+            wrong = Text("That result has expired, or the id is wrong.", "该结果已过期，或 id 不正确。")
+            advice = Text(" Leave id out for the newest.", "不带 id 可获取最新的结果。")
+            raise (wrong + advice if newest else wrong).fault()
         held.touched = time.monotonic()
         return held
 
@@ -7199,26 +7937,43 @@ class Shelf:
                 del self._held[held.id]
 
 
-@builtin(OWN, "Find more tools by keywords; run them with call_tool.", "按关键词查找更多工具，再用 call_tool 调用。")
+@builtin(
+    OWN,
+    "Find more tools by what they should do; run them with call_tool.",
+    "按用途查找更多工具（可附英文关键词），再用 call_tool 调用。",
+    "blocks",
+)
 def find_tools(session: "Session", query: str = "") -> str:
-    catalog, room = session.catalog(), session.room() - 100
-    lines: List[str] = []
-    for tool in catalog.search(query)[:5]:
-        entries = [tool.entry(level).decode() for level in range(len(PROSE_LEVELS))]
-        entry = next((entry for entry in entries if len(json_bytes(entry)) < room // 2), entries[-1])
+    catalog = session.catalog()
+    named = catalog.by_any_name.get(query.strip())
+    matches, is_sure = catalog.index.search(query, 5)
+    matches = list(dict.fromkeys([named, *matches] if named else matches))[:5]
+    groups: Dict[str, List[str]] = collections.defaultdict(list)
+    for tool in catalog.offered:
+        groups[tool.group].append(tool.spoken_name)
+    if not matches:
+        lines = [f"{group} ({len(names)}): {clip(', '.join(names[:20]), 200)}" for group, names in groups.items()]
+        advice = tr(
+            "No tool matches. Ask again in English keywords. There are:", "没有匹配的工具，可换英文关键词再查。现有："
+        )
+        return "\n".join([advice, *lines])
+    lines = [tr("Run one with call_tool(name, arguments):", "用 call_tool(name, arguments) 调用：")]
+    if not (is_sure or named):
+        others = clip(", ".join(sorted(groups, key=GROUPS.__contains__)), min(300, session.room() // 8))
+        lines[0] += tr(
+            f" (If none fits, ask again in English keywords, or by one of: {others})",
+            f"（都不合适的话，请换英文关键词，或按这些名称再查：{others}）",
+        )
+    room = session.room() - len(json_bytes(lines[0]))
+    for tool in matches:
+        entries = (tool.entry(session.door, level).decode() for level in range(len(PROSE_LEVELS)))
+        entry = next((entry for entry in entries if len(json_bytes(entry)) < room // 2), None)
+        entry = entry or tool.entry(session.door, len(PROSE_LEVELS) - 1).decode()
         room -= len(json_bytes(entry))
-        if lines and room < 0:
+        if tool is not matches[0] and room < 0:
             break
         lines.append(entry)
-    if lines:
-        return "\n".join(
-            [tr("Run one with call_tool(name, arguments):", "用 call_tool(name, arguments) 调用："), *lines]
-        )
-    groups: Dict[str, List[str]] = collections.defaultdict(list)
-    for tool in catalog.offered():
-        groups[tool.group].append(tool.name)
-    lines = [f"{group} ({len(names)}): {clip(', '.join(names[:20]), 200)}" for group, names in groups.items()]
-    return "\n".join([tr("No tool matches. There are:", "没有匹配的工具。现有："), *lines])
+    return "\n".join(lines)
 
 
 @builtin(OWN, "Run a tool that find_tools found.", "调用 find_tools 找到的工具。")
@@ -7233,7 +7988,7 @@ def call_tool(session: "Session", name: str, arguments: Optional[Json] = None) -
     "获取长结果的下一页，或慢调用的结果。",
     page=Arg(low=0),
 )
-async def get_result(session: "Session", id: str, page: int = 0) -> Json:
+async def get_result(session: "Session", id: str = "", page: int = 0) -> Json:
     held = session.hub.shelf.get(unquoted(id), session.member.section)
     if not await held.ready.wait(wait_allowed(session, 3600)) or session.gone:
         return text_result(held.running())
@@ -7243,7 +7998,7 @@ async def get_result(session: "Session", id: str, page: int = 0) -> Json:
 class Request(Call):
     """A `tools/call`, from its arrival to its answer."""
 
-    __slots__ = ("began", "held", "id", "modern", "name", "over", "session")
+    __slots__ = ("began", "held", "id", "modern", "name", "over", "session", "tidy")
 
     def __init__(self, session: "Session", request_id: Any, modern: bool) -> None:
         self.caller = self.session = session
@@ -7251,6 +8006,7 @@ class Request(Call):
         self.id = request_id
         self.modern = modern
         self.name = "?"
+        self.tidy: Callable[[str], str] = str  # What its answer needs, to be read aloud.
         self.began = time.monotonic()
         self.held: Optional[Held] = None
         self.over = False
@@ -7269,7 +8025,7 @@ class RpcError(Exception):
 class Session(Caller):
     """The server side of MCP for one connection, the same behind every door."""
 
-    def __init__(self, hub: "Hub", member: Member, door: str, send: Callable[[bytes], object]) -> None:
+    def __init__(self, hub: "Hub", member: Member, door: Door, send: Callable[[bytes], object]) -> None:
         super().__init__(member, door, hub)
         self.hub = hub
         self.heard = False
@@ -7281,7 +8037,7 @@ class Session(Caller):
         self._running: Set[Request] = set()
         self._owed = Deadlines(math.inf, self._hold)
         self._busy = 0  # Answers owed that are not in `_owed`.
-        self._catalog: Tuple[int, Optional[Member], Catalog] = (-1, None, Catalog(()))
+        self._catalog: Tuple[int, Optional[Member], Catalog] = (-1, None, Catalog((), door))
         self._listing: Tuple[object, bytes] = (None, b"")
         self._subscription: Any = None
         self._may_announce = True  # A stateless client has to subscribe first.
@@ -7293,7 +8049,7 @@ class Session(Caller):
         self.tally = self.hub.tallies[member.section]
         self.budget = min(member.max_message_bytes, ceiling)
         self._result_limit = min(member.max_result_bytes, self.budget)
-        self._owed.seconds = member.call_deadline if self.door == VOICE else math.inf
+        self._owed.seconds = member.call_deadline if self.door.is_spoken else math.inf
 
     def close(self) -> None:
         """Calls under way run on, since half a call is worse than an unheard one, but nothing more is sent."""
@@ -7304,7 +8060,7 @@ class Session(Caller):
         return not (self._owed.items or self._busy)
 
     def room(self) -> int:
-        if self.door != VOICE:
+        if not self.door.is_spoken:
             return super().room()
         return self._result_limit - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES
 
@@ -7322,21 +8078,19 @@ class Session(Caller):
         user = self.member.user
         if not user:
             return {}
-        names = list_names(self.hub.post.peers(user) or [self.hub.post.people[ADMIN]])
-        count = fitting(names, 400)
-        names = names if count == len(names) else names[:count].rpartition(",")[0] + "…"
+        names = some_names(self.hub.post.peers(user) or [self.hub.post.people[ADMIN]], 400)
         you = tr(f"You are {user}. ", f"你是{user}。")
         return {"send_message": you + tr(f"You can reach: {names}. ", f"可发给：{names}。"), "read_messages": you}
 
     def listing(self) -> bytes:
         catalog = self.catalog()
-        basis = catalog, self.budget, self.member.user, self.hub.post.people
+        basis = catalog, self.budget, self.member, self.hub.post.people
         if basis != self._listing[0]:
             prefaces = self._prefaces()
-            if self.door == VOICE:
-                listing = catalog.fit(self.budget, prefaces)
+            if self.door.is_spoken:
+                listing = catalog.fit(self.member.max_tools, self.budget, prefaces)
             else:
-                tools = [tool.whole(prefaces.get(tool.name, "")) for tool in catalog.offered()]
+                tools = [tool.whole(prefaces.get(tool.name, "")) for tool in catalog.offered]
                 listing = json_bytes({"tools": tools})
             self._listing = basis, listing
         return self._listing[1]
@@ -7421,6 +8175,9 @@ class Session(Caller):
         if method == "ping" and not modern:
             self._reply(request_id, b"{}", False)
         elif method == "initialize":
+            if self.door is CLOUD and as_dict(params.get("clientInfo")).get("name") == SELF_HOSTED_CLIENT:
+                self.door = RELAY  # Behind a proxy, the URL may not have shown it.
+                self._catalog = -1, None, self._catalog[2]
             asked = params.get("protocolVersion")
             version = asked if asked in LEGACY_VERSIONS else LEGACY_VERSIONS[0 if asked else -1]
             result = {"protocolVersion": version, "capabilities": capabilities, "serverInfo": IMPLEMENTATION}
@@ -7482,17 +8239,26 @@ class Session(Caller):
         if not isinstance(arguments, dict):
             arguments = json_or(arguments, arguments) if arguments and isinstance(arguments, str) else arguments or {}
         if not (isinstance(name, str) and isinstance(arguments, dict)):
-            raise RpcError(INVALID_PARAMS, "tools/call needs a name, and an object as its arguments")
-        tool = self.catalog().tools.get(name)
+            words = Text(
+                "A call needs a name, and a JSON object as its arguments.", "调用需要工具名，参数必须是 JSON 对象。"
+            )
+            self._refuse_call(request, "?", words)
+            return
+        tool = self.catalog().by_any_name.get(name)
         if tool is None and may_wait and not self.hub.is_settled():  # They may know it from before we restarted.
             self._later(request.id, self._call_when_settled(request, params))
             self._running.add(request)
             return
         if tool is None:
-            self._refuse_tool(request, name)
+            name = one_line(name, 80)
+            self._refuse_call(
+                request, name, Text(f"Unknown tool: {name}.", f"没有工具 {name}。") + self._why_unknown(name)
+            )
             return
-        request.name, request.arguments = name, arguments
-        if self.door != VOICE:
+        request.name, request.arguments = tool.name, arguments
+        if tool.foreign:
+            request.tidy = readable
+        if not self.door.is_spoken:
             token = as_dict(params.get("_meta")).get("progressToken")
             if token is not None:
                 request.on_progress = functools.partial(self._report_progress, token)
@@ -7504,25 +8270,27 @@ class Session(Caller):
         if not (self.gone or request.over):
             self._call(request, params, may_wait=False)
 
-    def _refuse_tool(self, request: Request, name: str) -> None:
+    def _refuse_call(self, request: Request, name: str, why: Text) -> None:
         """A model that named a tool to call_tool can correct itself, so it gets a result rather than an error."""
-        name = one_line(name, 80)
-        text = Text(f"Unknown tool: {name}.", f"没有工具 {name}。") + self._why_unknown(name)
-        if request.name == "call_tool":
-            request.finish(error_result(text.fault()))
-            return
         self._count(request, name, "unknown")
-        raise RpcError(INVALID_PARAMS, str(text))
+        if request.name != "call_tool" and not self.door.fails_in_text:
+            raise RpcError(INVALID_PARAMS, str(why))
+        self._answer(request, error_result(why.fault()), "")
 
     def _why_unknown(self, name: str) -> Text:
+        name = name[len(RENAMED) :] if name.startswith(RENAMED) and is_reserved(name) else name
         group = RECIPES[name].group if name in RECIPES else ""
         if group in GROUPS and not self.member.allows(group):
             return Text(f" The owner can switch it on with: enable {group}", f"主人可以用 enable {group} 开启。")
         for server, upstream in self.hub.upstreams.items():
             if upstream.error and name.startswith(upstream_prefix(upstream.spec)):
-                return Text(f" {server} is not available. ", f"{server} 不可用。") + upstream.error
-        tools = self.catalog().tools
-        return nearest(name, tools if len(tools) < 300 else ())
+                return Text(f" {server} is not available. ", f"{server} 不可用。") + upstream.error_in_brief()
+        tools = self.catalog().tools.values()
+        names = [tool.spoken_name if self.door.is_spoken else tool.name for tool in tools if len(tools) < 300]
+        advice = nearest(name, names)
+        if not advice.en and b'{"name":"find_tools"' in self._listing[1]:
+            return Text(" Look for one with find_tools.", "请用 find_tools 查找。")
+        return advice
 
     def _start(self, request: Request, tool: Tool) -> None:
         try:
@@ -7574,8 +8342,10 @@ class Session(Caller):
         self._count(request, request.name, "error" if result.get("isError") else "ok")
         try:
             if request.held:
-                self.hub.shelf.fill(request.held, SECRETS.hide(flatten(result)), bool(result.get("isError")))
-            elif self.door != OWNER and not self.gone and self._may_have_news():
+                self.hub.shelf.fill(
+                    request.held, SECRETS.hide(flatten(result, request.tidy)), bool(result.get("isError"))
+                )
+            elif self.door.tells_of_mail and not self.gone and self._may_have_news():
                 self._later(request.id, self._answer_with_notice(request, result))
             elif not self.gone:
                 self._answer(request, result, "")
@@ -7590,36 +8360,37 @@ class Session(Caller):
         return self.hub.post.may_have_news(self.member.user) and "read_messages" in self.catalog().tools
 
     async def _answer_with_notice(self, request: Request, result: Json) -> None:
-        notice = ""
+        notice, is_heard = "", not result.get("isError")  # A failure may never reach the model.
         with contextlib.suppress(Fault, OSError):  # A busy or broken post office must not hold up other tools.
-            notice = await self.hub.post.run(self.hub.post.notice, self.member.user, patience=0.2)
+            notice = await self.hub.post.run(self.hub.post.notice, self.member.user, is_heard, patience=0.2)
         self._answer(request, result, notice)
 
     def _answer(self, request: Request, result: Json, notice: str) -> None:
-        if self.door != VOICE:
+        if not self.door.is_spoken:
             whole = {key: value for key, value in result.items() if key != "resultType"}
             whole["content"] = as_list(result.get("content")) + (text_result(notice)["content"] if notice else [])
             self._reply(request.id, json_bytes(SECRETS.hide_within(whole)), request.modern)
             return
-        text, failed = SECRETS.hide(flatten(result)), bool(result.get("isError"))
+        text, failed = SECRETS.hide(flatten(result, request.tidy)), bool(result.get("isError"))
         limit = self._result_limit
-        reply = self._frame(request.id, b"result", spoken_result(text[:limit], failed, notice), request.modern)
+        reply = self._frame(request.id, b"result", self._spoken(text[:limit], failed, notice), request.modern)
         if len(reply) > limit:
             held = self.hub.shelf.add(self.member.section)
             self.hub.shelf.fill(held, text, failed)
-            self._reply(request.id, spoken_result(held.page(self.room()), failed, notice), request.modern)
+            self._reply(request.id, self._spoken(held.page(self.room()), failed, notice), request.modern)
         elif not self.gone:
             self._send(reply)
 
-
-def spoken_result(text: str, failed: bool, notice: str) -> bytes:
-    """A result as both Xiaozhi servers understand it: one text item, and for an error the same text in `error`."""
-    if "{" in text and ("action" in text or "\\u" in text) and "action" in as_dict(json_or(text)):
-        text = tr("Result: ", "结果：") + text  # The self-hosted server would take it for a command.
-    item = json.encoder.encode_basestring(f"{text}\n{notice}" if notice else text).encode("utf-8", "replace")
-    if failed:
-        return b'{"content":[{"type":"text","text":%b}],"isError":true,"error":%b}' % (item, json_bytes(text))
-    return b'{"content":[{"type":"text","text":%b}],"isError":false}' % item
+    def _spoken(self, text: str, failed: bool, notice: str) -> bytes:
+        """A result as both Xiaozhi servers understand it: one text item, and for an error the same text in `error`."""
+        if failed and self.door.fails_in_text:
+            text, failed = tr("Failed: ", "失败：") + text, False
+        elif "{" in text and ("action" in text or "\\u" in text) and "action" in as_dict(json_or(text)):
+            text = tr("Result: ", "结果：") + text  # The self-hosted server would take it for a command.
+        item = json.encoder.encode_basestring(f"{text}\n{notice}" if notice else text).encode("utf-8", "replace")
+        if failed:
+            return b'{"content":[{"type":"text","text":%b}],"isError":true,"error":%b}' % (item, json_bytes(text))
+        return b'{"content":[{"type":"text","text":%b}],"isError":false}' % item
 
 
 class Tally:
@@ -7769,26 +8540,26 @@ class Hub(World):
         for flag, until in self._awaited():
             await flag.wait(until - time.monotonic())
 
-    def tools(self, door: str) -> List[Tool]:
+    def tools(self, door: Door) -> List[Tool]:
         """Every tool that there is, switched on or not."""
-        if (door == VOICE) not in self._tools:
-            names = [name for name, recipe in RECIPES.items() if door != VOICE or "agents" not in recipe.traits]
-            tools: Dict[str, Tool] = {name: Builtin(name, door) for name in names}
+        if door.is_spoken not in self._tools:
+            names = [name for name, recipe in RECIPES.items() if not (door.is_spoken and "agents" in recipe.traits)]
+            tools: Dict[str, Tool] = {name: Builtin(name, door.is_spoken) for name in names}
             for spec in self.config.declared:
-                plain = spec.name == ascii_name(spec.name) and spec.name not in RECIPES
+                plain = spec.name == ascii_name(spec.name) and not is_reserved(spec.name)
                 name = spec.name if plain else hashed_name(spec.name, spec.section)
                 if spec.enabled:
                     tools[name] = DeclaredTool(name, spec)
             for upstream in self.upstreams.values():
                 for tool in name_tools(upstream, self.config.servers, tools):
                     tools[tool.name] = tool
-            self._tools[door == VOICE] = list(tools.values())
-        return self._tools[door == VOICE]
+            self._tools[door.is_spoken] = list(tools.values())
+        return self._tools[door.is_spoken]
 
-    def catalog(self, member: Member, door: str) -> Catalog:
+    def catalog(self, member: Member, door: Door) -> Catalog:
         key = door, type(member), member.tools, member.enable, member.disable
         if key not in self._catalogs:
-            self._catalogs[key] = Catalog(tool for tool in self.tools(door) if is_offered(tool, member, door))
+            self._catalogs[key] = Catalog((tool for tool in self.tools(door) if is_offered(tool, member, door)), door)
         return self._catalogs[key]
 
     def member(self, user: str, tools: Words = ()) -> Member:
@@ -7863,6 +8634,10 @@ class StdioDoor:
 # ======================================================================================================================
 
 
+def door_of(url: str) -> Door:
+    return RELAY if "/mcp_endpoint/" in url else CLOUD
+
+
 def explain_refusal(fault: Fault, url: str) -> Fault:
     """Add to a refused token what its own dates say. Expiry is never taken as final: the clock may be wrong."""
     if fault.kind != "token":
@@ -7904,6 +8679,7 @@ class Link:
     def __init__(self, hub: Hub, endpoint: Endpoint, unclean: bool, after: Predecessor) -> None:
         self.hub = hub
         self.endpoint = endpoint
+        self.door = door_of(endpoint.url)
         self.fault: Optional[Fault] = None
         self.ceiling = MAX_MESSAGE
         self.dials = 0
@@ -7920,7 +8696,7 @@ class Link:
         self._task = spawn(self._keep_connected())
 
     def _checks_after(self, unclean: bool) -> List[int]:
-        if "/mcp_endpoint/" not in self.endpoint.url:
+        if self.door is not RELAY:
             return []
         return list(self.DEAF_CHECKS if unclean else self.DEAF_CHECKS[-1:])
 
@@ -8000,7 +8776,7 @@ class Link:
         self.dials += 1
         hub, settings = self.hub, self.hub.config.bridge
         socket = self.socket = await WebSocket.connect(self.endpoint.url, hub.network, settings.connect_timeout)
-        session = self.session = Session(hub, self.endpoint, VOICE, socket.send)
+        session = self.session = Session(hub, self.endpoint, self.door, socket.send)
         session.configure(self.endpoint, self.ceiling)
         session.on_listed = self._on_working
         socket.on_closing = session.close
@@ -8011,6 +8787,7 @@ class Link:
         try:
             closed = await socket.serve(session.receive)
         finally:
+            self.door = session.door  # A device stays connected to the relay, and will not say again what it is.
             self.session = self.socket = None
             tending.cancel()
         lasted, fault = time.monotonic() - began, explain_close(closed)
@@ -8144,7 +8921,8 @@ class Actions:
 
     async def perform(self, name: str, arguments: Json) -> Any:
         action = getattr(Actions, "do_" + name)
-        return await action(self, **Signature.of(action, {}).bind(arguments))
+        signature = Signature.of(action, {})
+        return await action(self, **signature.bind(arguments if signature.parameters else {}))
 
     async def _edit(self, change: Callable[[Editor], T]) -> T:
         def edit() -> T:
@@ -8240,33 +9018,37 @@ class Actions:
     async def do_tools(self, as_: str = "", brief: bool = False) -> Json:
         """What a caller has. `brief` is for the panel: no schemas, but also the tools that are switched off."""
         member = await self._member(as_)
-        session = Session(self._hub, member, AGENT if isinstance(member, Agent) else VOICE, lambda _: None)
         link = self._links().get(member.section)
+        door = AGENT if isinstance(member, Agent) else link.door if link else door_of(getattr(member, "url", ""))
+        session = Session(self._hub, member, door, lambda _: None)
         session.configure(member, link.ceiling if link else MAX_MESSAGE)
         listing, offered = session.listing(), session.catalog().tools
         listed = {tool["name"] for tool in from_json(listing)["tools"]}
         tools = []
         for tool in self._hub.tools(session.door) if brief else offered.values():
-            if tool.group != OWN or (tool.name in listed and not brief):
+            name = tool.spoken_name if session.door.is_spoken else tool.name
+            if tool.group != OWN or (name in listed and not brief):
                 summary = RECIPES[tool.name].description if tool.name in RECIPES else shorten(tool.description, 200)
-                about = {"name": tool.name, "description": summary} if brief else tool.plain()
+                about = {"description": summary} if brief else tool.plain(door)
+                about["name"] = name
                 place = {
                     "on": tool.name in offered,
-                    "listed": tool.name in listed,
+                    "listed": name in listed,
                     "builtin": isinstance(tool, Builtin),
                 }
                 tools.append({**about, "group": tool.group.strip("[]"), **place})
         return {
             "user": member.user,
             "bytes": len(listing),
-            "budget": session.budget if session.door == VOICE else None,
+            "budget": session.budget if session.door.is_spoken else None,
+            "max_tools": member.max_tools if session.door.is_spoken else None,
             "groups": {group: member.allows(group) for group in GROUPS},
             "tools": tools,
         }
 
     async def do_tool(self, name: str) -> Json:
-        for tool in self._hub.tools(VOICE) + self._hub.tools(OWNER):
-            if tool.name == name:
+        for tool in self._hub.tools(CLOUD) + self._hub.tools(OWNER):
+            if name in (tool.name, tool.spoken_name):
                 return tool.plain()
         raise Fault(f"Unknown tool: {name}.", f"没有工具 {name}。", "missing")
 
@@ -9705,7 +10487,7 @@ def list_tools(given: Invocation) -> None:
 @verb("call TOOL [JSON|name=value...] [--as USER] [--json]", "Try a tool without Xiaozhi", "不经过小智试用工具")
 def try_tool(given: Invocation, tool: str, *words: str) -> int:
     def is_needed(server: Server) -> bool:
-        is_its = tool not in RECIPES and tool.startswith(upstream_prefix(server))
+        is_its = tool not in RECIPES and tool.startswith((upstream_prefix(server), RENAMED + upstream_prefix(server)))
         return is_its or tool in ("find_tools", "call_tool", "self_test")
 
     # A shell eats the quotes of JSON, on Windows above all, so name=value is taken too.

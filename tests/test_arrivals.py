@@ -34,8 +34,39 @@ def test_a_result_ends_with_one_notice_for_each_arrival(home, cloud):
     assert bob.ok(*SUM) == plain
     send(codex, "bob", "two")
     assert bob.fails("calculate", {"expression": "1/0"}).endswith("\n" + notice(2, "codex"))
+    assert bob.ok(*SUM) == f"{plain}\n{notice(2, 'codex')}"  # A failure may never have reached the model.
     assert bob.ok(*SUM) == plain
     assert heard(bob) == [("ann", "one"), ("codex", "two")]
+
+
+def test_a_notice_comes_again_after_a_minute_until_the_mail_is_read(home, cloud):
+    ahead = home.write("seconds-ahead", "0")
+    clock = f"real = time.monotonic\ntime.monotonic = lambda: real() + float(open({str(ahead)!r}).read())"
+    launcher = home.write("launch.py", f"import sys, time, xiaozhi_bridge\n{clock}\nsys.exit(xiaozhi_bridge.main())")
+    home.command[-1] = launcher
+    ann, bob = start_speakers(home, cloud, "ann", "bob", config="ping_interval = 3600")
+    send(ann, "bob", "one")
+    for seconds, is_told in [(0, True), (20, False), (61, True), (90, False), (122, True)]:
+        home.write(ahead.name, str(seconds))
+        assert (notice(1, "ann") in bob.ok(*SUM)) == is_told
+    assert heard(bob) == [("ann", "one")]
+    home.write(ahead.name, "300")
+    assert bob.ok(*SUM) == "1+1 = 2"
+
+
+def test_a_recall_without_an_id_heeds_whom_and_what_it_names(home, cloud):
+    ann, bob, cy = start_speakers(home, cloud, "ann", "bob", "cy")
+    for to, words in [
+        ("bob", "buy milk"),
+        ("bob", "dinner at six"),
+        ("bob", "bring a coat"),
+        ("cy", "dinner at seven"),
+    ]:
+        send(ann, to, words)
+    ann.ok("send_message", {"action": "recall", "to": "bob", "content": "dinner"})
+    assert "no message like that" in ann.fails("send_message", {"action": "recall", "content": "lunch"})
+    assert heard(bob) == [("ann", "buy milk"), ("ann", "bring a coat")]
+    assert heard(cy) == [("ann", "dinner at seven")]
 
 
 def test_mail_that_was_read_or_recalled_brings_no_notice(home, cloud):

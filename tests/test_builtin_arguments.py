@@ -11,9 +11,10 @@ pytestmark = pytest.mark.e2e
 # Each tool with the arguments that the earlier bridges took; * marks those that are required.
 DEFAULT_TOOLS = """read_file path*, write_file path* content*, edit_file path* old_text* new_text*, list_directory path,
     search_files, move_file source* destination*, file_info path*, search_web query* count engine,
-    fetch_page url* max_length, search_status, get_weather city, get_system_status, get_current_time, add_note content*,
-    list_notes, clear_notes, password_gen length numbers symbols uppercase count, qrcode_gen text* size,
-    unit_convert value* from* to*, calculate expression*, self_test, json_format input*, timestamp_convert input*,
+    fetch_page url* max_length, search_status, bridge_get_weather city, get_system_status, bridge_get_current_time,
+    add_note content*, list_notes, clear_notes, password_gen length numbers symbols uppercase count,
+    qrcode_gen text* size, unit_convert value* from* to*, calculate expression*, self_test, json_format input*,
+    timestamp_convert input*,
     base64_encode text*, base64_decode text*, url_encode text*, url_decode text*, uuid_gen count,
     hash_calc text* algorithm, regex_test pattern* text*, dns_lookup domain*, http_request url* method headers body,
     port_check host* port* timeout"""
@@ -83,6 +84,10 @@ MISTAKES = [
     ("http_request", {"url": "", "headers": "A: b"}, "headers must be a JSON object"),
     ("hash_calc", {"text": "x" * 1_000_001}, "at most 1000000 characters"),
     ("hash_calc", {"text": "a", "algo": "md5"}, "no argument algo. Use: text, algorithm"),
+    ("get_system_status", {"host": "nas"}, "no argument host. Call it with none"),
+    ("get_current_time", {"timezone": "Mars/Olympus"}, ":00."),
+    ("get_current_time", {"city": "Paris"}, "no argument city. Use: timezone"),
+    ("send_message", {"content": "a", "message": "b"}, "either content or message"),
     ("hash_calc", {}, "text is required"),
     ("hash_calc", {"text": None}, "text is required"),
 ]
@@ -128,7 +133,7 @@ def test_the_tools_answer_in_chinese(chinese):
         ("clear_notes", {}, "已删除 1"),
         ("list_notes", {}, "没有笔记"),
         ("qrcode_gen", {"text": "x"}, "已保存"),
-        ("unit_convert", {"value": 1, "from": "x", "to": "m"}, "斤"),
+        ("unit_convert", {"value": 1, "from": "x", "to": "kg"}, "克"),
         ("calculate", {"expression": "1/0"}, "除以零"),
         ("self_test", {}, "一切正常"),
         ("json_format", {"input": "{"}, "不是有效"),

@@ -1,4 +1,4 @@
-"""The catalog: names, schemas, selection, fitting the list, and the tools behind the search."""
+"""The catalog: names, schemas, selection, and fitting the list."""
 
 import json
 import re
@@ -6,24 +6,11 @@ import re
 import jsonschema
 import pytest
 
-from support import RpcError, fake_server
+from support import RpcError
+from support.upstreams import PATIENT, found, offering, tool, upstream
 
 MESSAGE_TOOLS = {"send_message", "read_messages", "remind", "create_task", "get_task", "reply_task"}
 OWN_TOOLS = {"find_tools", "call_tool", "get_result"}
-PATIENT = "[bridge]\nlist_wait = 30\n"
-
-
-def upstream(name, *switches, keys=""):
-    return f"[upstream {name}]\ncommand = {fake_server('--name', name, '--only', 'none', *switches)}\n{keys}"
-
-
-def offering(home, name, tools, keys=""):
-    """An upstream with these synthetic definitions."""
-    return upstream(name, "--tools-file", home.write(f"{name}.json", json.dumps(tools)), keys=keys)
-
-
-def tool(name, description="A tool.", **schema):
-    return {"name": name, "description": description, "inputSchema": {"type": "object", **schema}}
 
 
 def routes(link):
@@ -31,10 +18,6 @@ def routes(link):
     names = [name for name in link.listed if name not in OWN_TOOLS]
     answers = {name: link.call(name).json() for name in names}
     return {name: (answer["server"], answer["tool"]) for name, answer in answers.items()}
-
-
-def found(link, query):
-    return [json.loads(line) for line in link.ok("find_tools", {"query": query}).splitlines()[1:]]
 
 
 def list_bytes(link):
@@ -179,11 +162,13 @@ def test_an_upstream_named_messages_is_not_given_to_every_agent(home):
 
 def test_each_endpoint_has_its_own_tools_and_always_get_result(cloud, connect):
     link = connect("tools = weather", f"[endpoint other]\nurl = {cloud.url('other')}\ntools = calculate")
-    assert set(link.listed) == {"get_weather", "get_result"}
+    assert set(link.listed) == {"bridge_get_weather", "get_result"}
     assert set(cloud.wait_link("other").listed) == {"calculate", "get_result"}
 
 
 # Fitting
+
+BY_BYTES = PATIENT + "max_tools = 128\n"
 
 
 def test_prose_is_shortened_before_any_tool_is_hidden(home, connect):
@@ -192,7 +177,7 @@ def test_prose_is_shortened_before_any_tool_is_hidden(home, connect):
     tools = [
         tool(f"t{n}", "设置空调。" + "很长的说明。" * 200, properties=properties, required=["mode"]) for n in range(20)
     ]
-    link = connect(PATIENT, offering(home, "up", tools))
+    link = connect(BY_BYTES, offering(home, "up", tools))
     assert list_bytes(link) <= 32768
     assert "find_tools" not in link.listed
     for n in range(20):
@@ -208,7 +193,7 @@ def test_the_list_fits_every_budget_and_keeps_the_message_tools(home, cloud, lan
         f"[endpoint e{n}]\nurl = {cloud.url(str(n))}\nmax_message_bytes = {n}\nuser = {n}{'房' * 45}" for n in budgets
     ]
     upstreams = [upstream(f"楼上第{n}间房里的全部智能设备", "--many", 40) for n in range(6)]
-    home.configure(f"{PATIENT}language = {language}", *endpoints, *upstreams)
+    home.configure(f"{BY_BYTES}language = {language}", *endpoints, *upstreams)
     home.start()
     for budget in budgets:
         link = cloud.wait_link(str(budget))
@@ -222,8 +207,26 @@ def test_rare_built_ins_go_first_and_upstreams_get_fair_shares(connect):
     )
     big, mid, few = (sum(name.startswith(prefix) for name in link.listed) for prefix in ("big_", "mid_", "few_"))
     assert few == 3 and big > 10 and abs(big - mid) <= 1
-    assert "get_weather" in link.listed and "base64_encode" not in link.listed
+    assert "bridge_get_weather" in link.listed and "base64_encode" not in link.listed
     assert "aGk=" in link.ok("call_tool", {"name": "base64_encode", "arguments": {"text": "hi"}})
+
+
+@pytest.mark.parametrize("most", [3, 9, 20, 50, None])
+def test_max_tools_caps_the_count_and_the_rest_can_still_be_called(home, connect, most):
+    tiny = offering(home, "up", [tool(f"t{n}") for n in range(180)])
+    link = connect(f"max_tools = {most or ''}", PATIENT, tiny)
+    assert len(link.listed) == (most or 50) and set(link.listed) >= OWN_TOOLS
+    assert most == 3 or set(link.listed) >= MESSAGE_TOOLS
+    assert "base64_encode" not in link.listed
+    assert link.call("call_tool", {"name": found(link, "t179")[0]["name"]}).json()["tool"] == "t179"
+
+
+def test_with_a_few_tools_too_many_only_rare_built_ins_give_way_and_no_prose(home, connect):
+    tools = [tool(f"t{n}", "Long. " * 100) for n in range(20)]
+    link = connect(PATIENT, offering(home, "up", tools))
+    assert len(link.listed) == 50
+    assert all(link.listed[f"up_t{n}"]["description"] == tools[n]["description"] for n in range(20))
+    assert set(link.listed) >= {"read_file", "search_web", "calculate", "bridge_get_weather", "add_note"}
 
 
 def test_after_a_1009_the_list_shrinks_until_the_link_holds(home, cloud, connect):
@@ -239,7 +242,7 @@ def test_after_a_1009_the_list_shrinks_until_the_link_holds(home, cloud, connect
 
 
 def test_tools_shows_what_is_listed_what_is_hidden_and_the_bytes(home):
-    home.configure(upstream("up", "--many", 200))
+    home.configure(BY_BYTES, upstream("up", "--many", 200))
     listed, hidden = home.cli("tools").out.split("Behind find_tools:")
     assert "up_tool_0 " in listed and "up_tool_199 " in hidden
     counts = re.search(r"(\d+) listed, (\d+) behind the search; (\d+) / 32768 bytes", hidden)
@@ -254,49 +257,3 @@ def test_two_thousand_tools_are_all_callable(connect):
         calls = {n: link.begin_call("call_tool", {"name": f"up_tool_{n}"}) for n in range(start, start + 50)}
         assert all(link.end_call(id).json()["tool"] == f"tool_{n}" for n, id in calls.items())
     assert found(link, "第1234号设备")[0]["name"] == "up_tool_1234"
-
-
-# The search
-
-
-def test_find_tools_ranks_both_languages_and_gives_schemas(home, connect):
-    name = {"properties": {"name": {"type": "string"}}, "required": ["name"]}
-    tools = [
-        tool("HassTurnOn", "Turns on/opens a device or entity", **name),
-        tool("HassTurnOff", "Turns off/closes a device or entity", **name),
-        tool("HassLightSet", "Sets the brightness or color of a light", **name),
-        tool("route", "规划两地之间的驾车路线"),
-        tool("快递", "查询包裹的物流进度"),
-    ]
-    link = connect(PATIENT, upstream("filler", "--many", 300), offering(home, "ha", tools))
-    best = {
-        "turn on": "ha_HassTurnOn",
-        "turn off the fan": "ha_HassTurnOff",
-        "HassLightSet": "ha_HassLightSet",
-        "light brightness": "ha_HassLightSet",
-        "驾车路线": "ha_route",
-        "我的包裹到哪了": next(name for name in link.listed if re.fullmatch("ha_[0-9a-f]{6}", name)),
-        "generate a password": "password_gen",
-        "生成二维码": "qrcode_gen",
-        "filler_tool_299": "filler_tool_299",
-    }
-    assert {query: found(link, query)[0]["name"] for query in best} == best
-    assert found(link, "turn on")[0]["inputSchema"] == tools[0]["inputSchema"]
-    for query in ("zzzqqq", ""):
-        overview = link.ok("find_tools", {"query": query})
-        assert "filler (300)" in overview and "ha (5): ha_HassTurnOn" in overview
-
-
-def test_a_chinese_query_finds_a_tool_described_in_english(home, connect):
-    tools = [tool("light", "Sets the brightness of a light"), tool("vacuum", "Starts a vacuum"), tool("tv", "Plays")]
-    link = connect("tools = ha", PATIENT, offering(home, "ha", tools))
-    assert [found(link, query)[0]["name"] for query in ("调高亮度", "开始扫地")] == ["ha_light", "ha_vacuum"]
-
-
-def test_call_tool_takes_what_models_send(connect):
-    link = connect(PATIENT, upstream("up", "--tool", "lamp"))
-    for arguments in ({"text": "on"}, '{"text": "on"}'):
-        assert link.call("call_tool", {"name": "up_lamp", "arguments": arguments}).json()["arguments"] == {"text": "on"}
-    assert "Did you mean up_lamp?" in link.fails("call_tool", {"name": "up_lamb"})
-    assert "name is required" in link.fails("call_tool")
-    assert "JSON object" in link.fails("call_tool", {"name": "up_lamp", "arguments": "on"})

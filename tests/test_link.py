@@ -146,7 +146,7 @@ def test_the_relay_is_served_device_after_device(home, relay):
     for _ in range(2):
         assert "fake_echo" in link.handshake()
         assert link.ok("fake_echo", {"text": "hi"}) == "hi"
-    assert link.call("fake_fail", {"text": "no luck"})["error"] == "no luck"
+    assert link.fails("fake_fail", {"text": "no luck"}) == "Failed: no luck"
     assert bridge.wait_state("main", "ready")["dials"] == 1
     assert all(isinstance(message, str) for message in link.received)
 

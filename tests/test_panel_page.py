@@ -188,7 +188,7 @@ def test_a_server_is_pasted_fails_with_its_stderr_restarts_and_is_removed(home, 
     expect(server).to_have_count(0)
 
 
-def test_tools_and_groups_are_searched_and_switched_for_one_endpoint(cloud, connect, panel):
+def test_tools_and_groups_are_searched_and_switched_for_one_endpoint(home, cloud, connect, panel):
     connect(f"[endpoint other]\nurl = {cloud.url('other')}", f"[upstream fake]\ncommand = {fake_server()}")
     page = panel("tools")
     bar = page.locator("progress")
@@ -202,7 +202,7 @@ def test_tools_and_groups_are_searched_and_switched_for_one_endpoint(cloud, conn
     assert int(bar.get_attribute("value")) < before
     switched = {"uuid_gen", "read_file", "fake_echo"}
     wait_for(lambda: not switched & set(cloud.wait_link().listed), "a list without them")
-    assert switched <= set(cloud.wait_link("other").listed)
+    assert switched <= {tool["name"] for tool in home.cli("tools", "--json", "--as", "other").json()["tools"]}
 
     page.locator("[name=endpoint]").select_option("other")
     expect(page.get_by_role("checkbox", name="uuid_gen")).to_be_checked()

@@ -111,3 +111,19 @@ def test_the_stateless_revision_is_spoken_over_http(home, connect):
     serve(home, sdk_server("2.x", "stateless", port), port)
     check_sdk_server(connect(PATIENT, f"[upstream sdk]\nurl = http://127.0.0.1:{port}/mcp"))
     assert home.bridge.wait_state("sdk", "ready")["protocol"] == STATELESS
+
+
+def test_the_reference_servers_take_arguments_as_models_send_them(home, relay):
+    folder = home.write("shared/poem.txt", "one\ntwo\nthree\n").parent
+    home.configure(
+        f"{PATIENT}[endpoint main]\nurl = {relay.url()}",
+        f"[upstream fs]\ncommand = {program('server-filesystem', folder)}",
+        f"[upstream memory]\ncommand = {program('server-memory')}\nenv.MEMORY_FILE_PATH = {folder / 'memory.jsonl'}",
+    )
+    home.start()
+    link = relay.wait_link()
+    link.handshake()
+    assert link.ok("fs_read_text_file", {"path": str(folder / "poem.txt"), "head": "2", "tail": ""}) == "one\ntwo"
+    link.ok("memory_create_entities", {"entities": '{"name": "奶奶", "entity_type": "人", "observations": 1952}'})
+    assert link.call("memory_search_nodes", {"query": 1952}).json()["entities"][0]["name"] == "奶奶"
+    assert link.fails("fs_read_text_file", {"path": str(folder / "absent")}).startswith("Failed: ENOENT")

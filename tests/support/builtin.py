@@ -41,9 +41,7 @@ class Speaker:
         return self.link.ok(tool, arguments)
 
     def fails(self, tool, /, **arguments):
-        text = self.link.fails(tool, arguments)
-        assert not re.search("Internal error|内部错误", text), text
-        return text
+        return self.link.fails(tool, arguments)
 
     def strain(self, tool, /, **arguments):
         """The result of a heavy call. All through it, pings must be answered and memory must stay bounded."""
@@ -71,7 +69,7 @@ class Speaker:
 def speaking(folder, settings="", *sections, language="en", urls=None, env=None, python=None, dotenv=""):
     """Run a bridge with `settings` under [bridge] and the endpoint "main", and give its Speaker."""
     with contextlib.closing(Cloud()) as cloud, contextlib.closing(Home(folder, python=python, env=env)) as home:
-        cloud.max_size = None
+        cloud.max_size = cloud.max_reply = None
         home.write(".env", dotenv)
         home.configure(
             f"[bridge]\nlanguage = {language}\n{ROOMY}\n{settings}",

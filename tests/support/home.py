@@ -1,6 +1,7 @@
 """The product as a user has it: a folder with the script alone, its verbs, and a running bridge."""
 
 import json
+import re
 import shutil
 import subprocess
 import textwrap
@@ -16,7 +17,8 @@ from .web import fetch
 
 PANEL_TOKEN = "panel-token-for-the-tests"
 PANEL = f"[panel]\nlisten = 127.0.0.1:0\ntoken = {PANEL_TOKEN}\n"
-TRACEBACK = "Traceback (most recent call last)"
+# The bridge catches what it did not expect, and logs it or answers with it instead of printing a traceback.
+CRASH = re.compile(r"Traceback \(most recent call last\)|[Ii]nternal error: .*|内部错误：.*")
 
 
 @dataclass
@@ -46,7 +48,6 @@ class Home:
         self.env = dict(env or {})  # Added to the environment of every command.
         self.config = self.path / "bridge.ini"
         self.bridge = None  # The one started last.
-        self.allow_traceback = False
         self._processes, self._own = [], []
         self.configure("")
 
@@ -69,7 +70,7 @@ class Home:
     @property
     def log(self):
         file = self.path / "data/bridge.log"
-        return file.read_text("utf-8", "replace") if file.exists() else ""
+        return file.read_text("utf-8", "replace") if file.is_file() else ""
 
     def environment(self, changes=None):
         return clean_env(self.cwd, self.env | (changes or {}))
@@ -95,7 +96,7 @@ class Home:
         """Run a verb. It must succeed (ok=True) or fail (False), or may do either (None)."""
         __tracebackhide__ = True
         outcome = self.run([*self.command, *args], **options)
-        assert self.allow_traceback or TRACEBACK not in outcome.err, outcome.err
+        assert not CRASH.search(outcome.text), outcome.text
         assert ok in (None, outcome.code == 0), f"{args} exited with {outcome.code}:\n{outcome.text}"
         return outcome
 
@@ -128,8 +129,8 @@ class Home:
             process.close()
             print(f"--- {' '.join(process.popen.args)}\n{process.output[-20_000:]}")
         kill_all(self.processes())
-        crashed = any(TRACEBACK in process.output for process in self._own)
-        assert self.allow_traceback or not crashed, "the bridge printed a traceback"
+        crashes = CRASH.findall("\n".join([self.log, *(process.output for process in self._own)]))
+        assert not crashes, f"the bridge met an error that it did not expect: {crashes[:3]}"
 
 
 class Bridge(Process):

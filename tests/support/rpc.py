@@ -49,11 +49,18 @@ class Client:
     def _receive(self, raw):
         with self._changed:
             self.received.append(raw)
-            try:
-                self.unread.append(json.loads(raw))
-            except ValueError:
-                self.unread.append(ValueError(f"not JSON: {raw[:200]!r}"))
+            self.unread.append(self._parse(raw))
             self._changed.notify_all()
+
+    def _parse(self, raw):
+        """The message, or a ValueError that fails whoever reads on."""
+        try:
+            return json.loads(raw)
+        except ValueError:
+            return ValueError(f"not JSON: {raw[:200]!r}")
+
+    def _has_failed(self, result):
+        return result.is_error
 
     def _end(self):
         with self._changed:
@@ -125,13 +132,13 @@ class Client:
     def ok(self, name, arguments=None, timeout=PATIENCE):
         """The text of a call that must succeed."""
         result = self.call(name, arguments, timeout)
-        assert not result.is_error, result
+        assert not self._has_failed(result), result
         return result.text
 
     def fails(self, name, arguments=None, timeout=PATIENCE):
-        """The text of a call that must end with isError."""
+        """The text of a call that must fail."""
         result = self.call(name, arguments, timeout)
-        assert result.is_error, result
+        assert self._has_failed(result), result
         return result.text
 
     def tools(self, timeout=PATIENCE):

@@ -40,7 +40,8 @@ class Response(HasBody):
 
     body: object = b""
     status: int = 200
-    headers: dict = field(default_factory=dict)
+    headers: dict = field(default_factory=dict)  # A list gives a header several times.
+    interim: bytes = b""  # Sent before it.
 
 
 def encode(body):
@@ -111,9 +112,11 @@ class Handler(BaseHTTPRequestHandler):
         body, headers = encode(response.body)
         whole = isinstance(body, bytes)
         headers |= {"Content-Length": len(body)} if whole else {"Transfer-Encoding": "chunked"}
+        self.wfile.write(response.interim)
         self.send_response(response.status)
         for name, value in (headers | response.headers).items():
-            self.send_header(name, value)
+            for line in value if isinstance(value, list) else [value]:
+                self.send_header(name, line)
         self.end_headers()
         if self.command == "HEAD":
             return

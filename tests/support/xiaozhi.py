@@ -22,10 +22,14 @@ from websockets.asyncio.server import serve
 from websockets.exceptions import ConnectionClosed
 from websockets.protocol import State
 
-from .rpc import Client, Closed, RpcError, by_name, hello
+from .rpc import Client, Closed, RpcError, ToolResult, by_name, hello
 from .waiting import PATIENCE, wait_for
 
 YEAR = 365.25 * 86400
+CLOUD_TOOLS = {"get_weather", "get_current_time", "play_music", "search_music", "get_random_jokes"}
+SELF_HOSTED_TOOLS = {"get_weather", "web_search", "get_lunar", "play_music", "change_role", "handle_exit_intent"}
+MAX_TOOLS = 128
+FAILED = ("Failed: ", "失败：")
 
 # Tests break connections on purpose; the library would log a traceback for each.
 QUIET = logging.getLogger("simulator")
@@ -92,7 +96,24 @@ class Link(Client):
             self.server.do(self.socket.keepalive_task.cancel)
 
 
+def accepted(tools, own):
+    """A list as a server and its model take it: whole, or not at all."""
+    assert not own & set(tools), f"Duplicate tool names: {sorted(own & set(tools))}"
+    assert len(tools) <= MAX_TOOLS, f"{len(tools)} tools are more than the model takes"
+    return tools
+
+
 class CloudLink(Link):
+    def tools(self, timeout=PATIENCE):
+        return accepted(super().tools(timeout), CLOUD_TOOLS)
+
+    def _parse(self, raw):
+        message, limit = super()._parse(raw), self.server.max_reply
+        is_list = isinstance(message, dict) and "tools" in message.get("result", ())
+        if limit and not is_list and len(raw.encode()) > limit:
+            return ValueError(f"the cloud takes no reply over {limit} bytes: {raw[:200]!r}")
+        return message
+
     def _call_params(self, name, arguments):
         caller = {"clientId": None, "serialNumber": "", "speakerId": None}
         return {"name": name, "arguments": arguments, **caller, "_meta": {**caller, "agentId": agent_id(self.agent)}}
@@ -125,6 +146,15 @@ class RelayLink(Link):
             raise RpcError({"code": -32001, "message": "the relay has no tool registered for this agent"})
         super().send(message)
 
+    def end_call(self, id, timeout=PATIENCE):
+        """What the model sees. An MCP error never reaches it: that is read aloud, and ends the turn."""
+        reply = self.reply(id, timeout)
+        assert "error" not in reply and not reply["result"].get("isError"), f"read aloud: {reply}"
+        return ToolResult(reply["result"])
+
+    def _has_failed(self, result):
+        return result.text.startswith(FAILED)
+
     def handshake(self):
         """A device arrives: three messages back to back, after which its ids start again at 1."""
         self._new_caller()
@@ -132,7 +162,7 @@ class RelayLink(Link):
         first = self.begin("initialize", hello("XiaozhiMCPEndpointClient", "1.0.0", capabilities=capabilities))
         self.notify("notifications/initialized", {})
         second = self.begin("tools/list")
-        self.initialized, self.listed = self.result(first), by_name(self.result(second))
+        self.initialized, self.listed = self.result(first), accepted(by_name(self.result(second)), SELF_HOSTED_TOOLS)
         self._ids = itertools.count(1)
         return self.listed
 
@@ -253,6 +283,7 @@ class Cloud(Endpoint):
 
     path = "/mcp/"
     max_size = 40_000  # A longer message is answered with close 1009. None: no limit.
+    max_reply = 8192  # A longer reply to anything but tools/list fails the test. None: no limit.
     greet = True  # Send initialize and tools/list on connect.
     ping_every = 60  # JSON-RPC pings; the link is dropped if one takes half as long.
     ws_ping_every = None
