@@ -12,28 +12,35 @@ A call takes one road, whichever door it came through:
       -> Catalog: which tools this caller has, under which names
       -> Tool: built in | declared in bridge.ini | upstream (stdio, Streamable HTTP, SSE)
 
-The sections, each of which uses only those above it (`World` alone names types from further down):
+One Runtime holds what the sessions share: a Snapshot of the config, the tools and the people, which is replaced whole,
+and one Signal that says so. The road of a call is made of callbacks, not tasks, which is where the speed comes from.
 
-    Launch        the version check, a lean restart, imports
-    Basics        limits, two languages, errors, JSON, redaction, threads and timers, the log
-    Host          what differs between systems: locks, durable writes, process trees, machine figures
-    Config        bridge.ini and .env as frozen dataclasses; edits that keep comments; other programs' JSON
-    Network       back-off, proxies, TLS, the public-address guard, HTTP and SSE
-    WebSocket     an RFC 6455 codec without I/O, and its client
-    Schemas       arguments converted as models mean them; schemas rewritten as their APIs take them
-    Tools         doors, tools, calls and results; built-ins as decorated functions
-    Upstreams     one JSON-RPC client, three transports, one supervisor
-    Post office   the journal, mail, tasks and reminders; hooks and workers
-    Built-ins     files, web, weather, system, dev, shell, messages
-    Tool search   terms in two languages, and the index behind find_tools
-    Serving       the catalog, held results and their three tools, the MCP session, the hub, the stdio door
-    Bridge        endpoint links, the running bridge, the owner's actions, the command line's way in
-    Panel         the HTTP API, /mcp, and the page
-    Command line  verbs, doctor, service files, main
+The sections each use only those above them, except that a tool is handed the Runtime, and anything may log:
 
-One event loop owns the links, sessions, upstreams and catalogs. What may block runs in a thread, which reaches them
-only through `tell_loop`. A journal's tables belong to whichever thread has it open; `Network`, `Http`, `SECRETS` and
-`log` may be used from any. The road of a call is made of callbacks, not tasks, which is where the speed comes from.
+    Launch              the version check, a lean restart, imports
+    Basics              limits, two languages, faults, the interpreter's shortcuts, JSON and text
+    Secrets             two kinds of hiding, and cutting text safely
+    Threads and timers  threads, races, signals, deadlines, batched writes
+    Log                 the file and the console, with a rate for each source
+    Host                what differs between systems: locks, durable writes, process trees, machine figures
+    Config              bridge.ini and .env as one value that fails closed
+    Config edits        changes that keep comments; other programs' JSON
+    Network             back-off, proxies, TLS, the public-address guard, HTTP and SSE
+    WebSocket           an RFC 6455 codec without I/O, and its client
+    Schemas             arguments converted as models mean them; schemas rewritten as their APIs take them
+    Tools               doors, tools, calls and results; built-ins as decorated functions
+    MCP                 the protocol's two eras
+    Upstreams           one JSON-RPC client, three transports, one supervisor
+    Post office         the journal, mail, tasks and reminders; hooks and workers
+    Built-ins           files, web, weather, system, dev, shell, messages
+    Tool search         terms in two languages, and the index behind find_tools
+    Catalogs            which tools each caller has, and the list that fits
+    Runtime             the snapshot, held results, and following the files
+    Sessions            the server side of MCP, for agents and for speakers; the stdio door
+    Bridge              endpoint links, and the running bridge
+    Actions             what the owner can do, and the command line's way in
+    Panel               the HTTP API, /mcp, and the page
+    Command line        verbs, doctor, service files, main
 
 The commands, settings, tools and routes are stable. The names in this file are not an API.
 """
@@ -58,7 +65,10 @@ import os
 # Has glibc give large freed blocks back at once, and keep one heap rather than one for each thread.
 MALLOC_TUNING = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_ARENA_MAX": "1"}
 
-if __name__ == "__main__" and sys._getframe().f_back is None and {"run", "mcp"} & set(sys.argv):
+OPTIONS_WITH_VALUES = ("--home", "--as", "--tools", "--endpoint")
+_words = [word for last, word in zip(sys.argv, sys.argv[1:]) if word[:1] != "-" and last not in OPTIONS_WITH_VALUES]
+
+if __name__ == "__main__" and _words[:1] in (["run"], ["mcp"]) and sys._getframe().f_back is None:
     # Compiling this file leaves megabytes that the process never gives back. So the long-running verbs hand the code
     # just compiled to a fresh interpreter, through memory: there is no cache to go stale and nothing to write.
     import marshal
@@ -89,11 +99,11 @@ OPENWRT_PACKAGES = {
 }
 
 
-def name_missing_module(error: ImportError) -> str:
+def name_missing_module(error: ImportError) -> "Tuple[str, str]":
     package = OPENWRT_PACKAGES.get(str(error.name).split(".")[0], "python3-light")
     return (
-        f"Python lacks the module {error.name}. On OpenWrt: opkg install {package} (or apk add {package})\n"
-        f"Python 缺少模块 {error.name}。OpenWrt 上请安装 {package}"
+        f"Python lacks the module {error.name}. On OpenWrt: opkg install {package} (or apk add {package})",
+        f"Python 缺少模块 {error.name}。OpenWrt 上请安装 {package}",
     )
 
 
@@ -106,11 +116,13 @@ try:
     import contextlib
     import dataclasses
     import email  # noqa: F401 - Needed only later, but a missing package is best named at once.
+    import enum
     import errno
     import fnmatch
     import functools
     import getopt
     import hashlib
+    import hmac
     import inspect
     import ipaddress
     import itertools
@@ -134,6 +146,7 @@ try:
     from typing import (
         TYPE_CHECKING,
         Any,
+        AnyStr,
         AsyncIterator,
         Awaitable,
         BinaryIO,
@@ -152,6 +165,7 @@ try:
         Optional,
         Sequence,
         Set,
+        TextIO,
         Tuple,
         Type,
         TypeVar,
@@ -160,7 +174,7 @@ try:
     )
     from urllib.parse import SplitResult, parse_qsl, quote, unquote, urlencode, urljoin, urlsplit
 except ImportError as _error:
-    sys.exit(name_missing_module(_error))
+    sys.exit("\n".join(name_missing_module(_error)))
 
 if TYPE_CHECKING:
     import datetime
@@ -170,6 +184,8 @@ if TYPE_CHECKING:
 # ======================================================================================================================
 # Basics
 # ======================================================================================================================
+# Words for people are a `Text`, in both languages. Whatever goes wrong is a `Fault`: its class says whether to try
+# again, and its `cause` is for the few callers that must tell more. Nothing here does I/O or belongs to a thread.
 
 T = TypeVar("T")
 Json = Dict[str, Any]
@@ -190,9 +206,9 @@ class Text:
     __slots__ = ("en", "zh")
     language = "en"
 
-    def __init__(self, en: str, zh: str) -> None:
+    def __init__(self, en: str = "", zh: Optional[str] = None) -> None:
         self.en = en
-        self.zh = zh
+        self.zh = en if zh is None else zh
 
     def __str__(self) -> str:
         return self.pick(Text.language)
@@ -200,41 +216,70 @@ class Text:
     def __add__(self, other: "Text") -> "Text":
         return Text(self.en + other.en, self.zh + other.zh)
 
-    def fault(self, kind: str = "") -> "Fault":
-        return Fault(self.en, self.zh, kind)
-
     def pick(self, language: str) -> str:
         return self.zh if language == "zh" else self.en
 
 
 def tr(en: str, zh: str) -> str:
-    return zh if Text.language == "zh" else en
+    """A Text that is wanted at once."""
+    return str(Text(en, zh))
+
+
+class Cause(str, enum.Enum):
+    """The API shows these values."""
+
+    OTHER = "other"
+    # Of the config and its edits
+    UNSET = "unset"
+    EXISTS = "exists"
+    MISSING = "missing"
+    # Of dialling
+    DNS = "dns"
+    NETWORK = "network"
+    PROXY = "proxy"
+    PRIVATE = "private"
+    TLS = "tls"
+    TLS_ROOTS = "tls_roots"
+    CLOCK = "clock"
+    TIMEOUT = "timeout"
+    # Of a link
+    TOKEN = "token"
+    EXPIRED = "expired"
+    REPLACED = "replaced"
+    SERVER = "server"
+    CLOSED = "closed"
 
 
 class Fault(Exception):
-    """A failure that a person can act on. It names the cause and, where there is one, the remedy.
+    """A failure that a person can act on. It names the cause and, where there is one, the remedy."""
 
-    `kind` is for the code that must tell some of them apart:
-      of the config:  unset (a variable), exists, missing, misplaced, unknown_section
-      of dialling:    dns, network, proxy, private, tls, tls_roots, clock, timeout
-      of a link:      token, expired, replaced, server, closed
-    """
-
-    def __init__(self, en: str, zh: str = "", kind: str = "") -> None:
-        super().__init__(en)
-        self.text = Text(en, zh or en)
-        self.kind = kind
+    def __init__(self, words: Union[Text, str], zh: Optional[str] = None, cause: Cause = Cause.OTHER) -> None:
+        self.text = words if isinstance(words, Text) else Text(words, zh)
+        self.cause = cause
 
     def __str__(self) -> str:
         return str(self.text)
 
 
+class Unsent(Fault):
+    """It provably came before the other side could act, so trying again is safe."""
+
+
+class OutcomeUnknown(Fault):
+    """The request may have been acted on, so it is never sent again."""
+
+
 CANCELLED = Text("Cancelled.", "已取消。")
-COMMON_ERRORS = {
+SYSTEM_ERRORS = {
     errno.ENOENT: "找不到文件",
     errno.EACCES: "没有权限",
     errno.ENOSPC: "磁盘已满",
     errno.EROFS: "磁盘只读",
+    errno.EIO: "磁盘读写出错",
+    errno.EEXIST: "文件已存在",
+    errno.ENAMETOOLONG: "文件名太长",
+    errno.EISDIR: "这是文件夹",
+    errno.ENOTDIR: "这不是文件夹",
 }
 
 
@@ -244,19 +289,52 @@ def as_fault(error: BaseException) -> Fault:
         return error
     if isinstance(error, OSError):
         cause = error.strerror or str(error) or type(error).__name__
-        said = COMMON_ERRORS.get(error.errno or 0, cause)
-        name = str(error.filename or "")
-        where = name and f": {name if len(name) <= 80 else clip(os.path.basename(name), 40)}"
+        said = SYSTEM_ERRORS.get(error.errno or 0, cause)
+        where = f": {clip(os.path.basename(str(error.filename)), 60)}" if error.filename else ""
         return Fault(f"The system reports: {cause}{where}", f"系统报告：{said}{where}")
     if isinstance(error, RecursionError):
         return Fault("The data is nested too deeply.", "数据嵌套太深。")
     if isinstance(error, ImportError):
-        return Fault(*name_missing_module(error).split("\n"))
+        return Fault(*name_missing_module(error))
     import traceback
 
     places = [f"{frame.f_code.co_name}:{line}" for frame, line in traceback.walk_tb(error.__traceback__)]
-    log.note(f"internal error: {error!r} at {' > '.join(places[-4:])}")
+    log.note("internal error", f"{error!r} at {' > '.join(places[-4:])}")
     return Fault(f"Internal error: {error!r}", f"内部错误：{error!r}")
+
+
+# ---- Shortcuts -------------------------------------------------------------------------------------------------------
+# Every use of an interpreter's private parts, beyond the launch's one frame. Each stands beside the public way, which
+# is taken wherever the part is missing. The gains are measured in tests/README.md.
+
+to_json: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
+with contextlib.suppress(AttributeError, TypeError):  # Saves building the encoder for each message: GAIN_JSON.
+    _json: Any = json.encoder
+    _encode = _json.c_make_encoder(None, json.JSONEncoder().default, _json.encode_basestring, None, ":", ",", 0, 0, 1)
+
+    def to_json(value: Any) -> str:
+        return "".join(_encode(value, 0))
+
+
+def limit_reads(transport: Any) -> None:
+    """In place of a new 256 KB buffer, and so an mmap and an munmap, for each read: GAIN_READS."""
+    with contextlib.suppress(AttributeError):
+        transport.max_size = CHUNK
+
+
+def limit_tls_buffers() -> None:
+    """In place of 256 KB kept for each connection, where a TLS record is 16 KB: GAIN_TLS."""
+    with contextlib.suppress(AttributeError):
+        cast(Any, asyncio).sslproto.SSLProtocol.max_size = 17 * KB
+
+
+def read_pipe_at_once(pipe: Any, receive: Callable[[bytes], None]) -> None:
+    """In place of `pipe_data_received`, which is called a whole turn of the loop later: GAIN_PIPE."""
+    with contextlib.suppress(AttributeError):
+        pipe.get_protocol().data_received = receive
+
+
+# ---- JSON and text ---------------------------------------------------------------------------------------------------
 
 
 def finite_or_none(text: str) -> Optional[float]:
@@ -266,14 +344,6 @@ def finite_or_none(text: str) -> Optional[float]:
 
 
 _decode_json = json.JSONDecoder(parse_constant=finite_or_none, parse_float=finite_or_none).raw_decode
-# json.dumps builds this anew each time, which takes longer than encoding a call does.
-_encode_json = cast(Any, json.encoder).c_make_encoder(
-    None, json.JSONEncoder().default, json.encoder.encode_basestring, None, ":", ",", False, False, True
-)
-
-
-def to_json(value: Any) -> str:
-    return "".join(_encode_json(value, 0))
 
 
 def from_json(data: Union[str, bytes]) -> Any:
@@ -296,7 +366,7 @@ def json_or(data: Union[str, bytes], default: Any = None) -> Any:
 
 
 def json_bytes(value: Any) -> bytes:
-    return "".join(_encode_json(value, 0)).encode("utf-8", "replace")  # A lone surrogate becomes "?".
+    return to_json(value).encode("utf-8", "replace")  # A lone surrogate becomes "?".
 
 
 def as_dict(value: Any) -> Json:
@@ -305,10 +375,6 @@ def as_dict(value: Any) -> Json:
 
 def as_list(value: Any) -> List[Any]:
     return value if isinstance(value, list) else []
-
-
-def clip(text: str, length: int) -> str:
-    return text if len(text) <= length else text[: length - 1] + "…"
 
 
 def fitting(text: str, room: int, start: int = 0) -> int:
@@ -332,8 +398,7 @@ def digest(text: str, length: int) -> str:
 
 
 def same_secret(given: str, secret: str) -> bool:
-    """Compares digests, so that the time taken says nothing about the secret."""
-    return bool(secret) and digest(given, 64) == digest(secret, 64)
+    return bool(secret) and hmac.compare_digest(json_bytes(given), json_bytes(secret))
 
 
 def random_id(prefix: str = "", size: int = 6) -> str:
@@ -349,72 +414,27 @@ def human_size(size: float) -> str:
     return f"{size / KB**power:.1f} {'KMGT'[power - 1]}B" if power else f"{size:.0f} B"
 
 
-def nearest(word: str, choices: Iterable[str]) -> Text:
-    """A sentence that offers the closest right spelling, if any is close."""
+def closest(word: str, choices: Iterable[str]) -> str:
+    """The right spelling of a word, if any is close."""
     import difflib
 
-    close = difflib.get_close_matches(word[:100], list(choices), 1, 0.65)
-    return Text(f" Did you mean {close[0]}?", f"是不是想写 {close[0]}？") if close else Text("", "")
+    return "".join(difflib.get_close_matches(word[:100], list(choices), 1, 0.65))
 
 
-class Secrets:
-    """The secret strings of the config, so that they can be struck out of whatever leaves the process."""
-
-    NAME = re.compile(
-        r"token(?!s|iz)|keys?(?![a-z])|secret|passw|pass$|credential|cookie|authorization|signature", re.I
-    )
-    SHORTEST = 6  # Striking out anything shorter would garble ordinary text.
-
-    def __init__(self) -> None:
-        self._known: Tuple[str, ...] = ()
-
-    def add(self, *values: str) -> None:
-        new = {value for value in values if len(value) >= self.SHORTEST}.difference(self._known)
-        if new:
-            self._known = tuple(sorted(new.union(self._known), key=len, reverse=True))
-
-    def add_setting(self, name: str, value: str) -> None:
-        """Learn from a variable, header or option: its value if its name tells, and the secret parts of a URL."""
-        if "://" in value:
-            self.add_url(value)
-        elif self.NAME.search(name) and not os.path.exists(value):
-            self.add(value, value.rpartition(" ")[2])  # "Bearer abc" is also known as "abc".
-
-    def add_url(self, url: str) -> None:
-        with contextlib.suppress(ValueError):
-            parts = urlsplit(url)
-            found = [parts.password or ""]
-            if parts.scheme != "file":
-                found += [step for step in parts.path.split("/") if re.search(r"^private_|.{20}|^(?=.*\d).{8}", step)]
-            for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
-                if self.NAME.search(name) or len(value) >= 20:
-                    found.append(value)
-            self.add(*found, *map(unquote, found))
-
-    def hide(self, text: str) -> str:
-        for secret in self._known:
-            if secret in text:
-                text = text.replace(secret, "***")
-        return text
-
-    def hide_within(self, value: Any) -> Any:
-        """Hide secrets in every string of a JSON value."""
-        if isinstance(value, str):
-            return self.hide(value)
-        if isinstance(value, list):
-            return [self.hide_within(item) for item in value]
-        if isinstance(value, dict):
-            return {key: self.hide_within(item) for key, item in value.items()}
-        return value
+def suggestion(word: str) -> Text:
+    return Text(f" Did you mean {word}?", f"是不是想写 {word}？") if word else Text()
 
 
-SECRETS = Secrets()
+def did_you_mean(word: str, choices: Iterable[str]) -> Text:
+    return suggestion(closest(word, choices))
 
 
 # ECMA-48: a control sequence (colours, the cursor), a window title or link, a choice of character set.
 TERMINAL_CODE = re.compile(r"\x1b(?:\[[0-?]*[ -/]*[@-~]|\][^\x07\x1b\n]*(?:\x07|\x1b\\)|[()][0-9A-B]|[78=>M])")
+JSON_START = re.compile(r'\A\s*"|(?:^|: )\s*\[\s*["\[{]|\{\s*"[^"\n]{0,99}"\s*:', re.M)
+# A string, and the marks that stand around one in JSON.
+JSON_STRING = re.compile(r'([\[{,:]\s{0,99}|\A\s*)?("[^"\\\n]*(?:\\.[^"\\\n]*)*"?)(?=(\s{0,99}[\]},:]|\s*\Z)?)')
 ESCAPE = re.compile(r"\\u(?!00[4-7])")  # As encoders write them: of anything but the ASCII letters.
-JSON_STRING = re.compile(r'"[^"\\]*(?:\\.[^"\\]*)*"')
 
 
 def without_colours(text: str) -> str:
@@ -423,35 +443,159 @@ def without_colours(text: str) -> str:
 
 def readable(text: str) -> str:
     """Text made for machines as a person would have it: no colour codes, and in JSON, letters in place of \\u4e66."""
+
+    def rewrite(found: "re.Match[str]") -> str:
+        before, string, after = found.groups()
+        value = json_or(string) if before is not None and after is not None and ESCAPE.search(string) else None
+        if value is None:
+            return found.group()
+        plain = to_json(readable(value))
+        if not plain.isprintable():  # What cannot be seen stays spelt out.
+            plain = "".join(each if each.isprintable() else json.dumps(each)[1:-1] for each in plain)
+        return before + plain
+
     text = without_colours(text)
-    if "\\u" not in text:
+    start = "\\u" in text and JSON_START.search(text)
+    return text[: start.start()] + JSON_STRING.sub(rewrite, text[start.start() :]) if start else text
+
+
+# ======================================================================================================================
+# Secrets
+# ======================================================================================================================
+# There are two kinds of hiding. A result or a stored text is someone's data: it loses only whole credentials, which are
+# too long to occur by chance. A diagnostic (the log, the status, our own errors, a child's stderr) also loses whatever
+# came from a private place, such as .env. Names are left alone by both, and text is always hidden before it is cut.
+# Any thread may use SECRETS: what it knows is replaced whole, and only ever grows.
+
+SECRET_NAME = re.compile(
+    r"token(?!s|iz)|keys?(?![a-z])|secret|passw|(pass|_pwd|_pat)$|credential|cookie|authorization|signature", re.I
+)
+RANDOM_LOOKING = re.compile(r"^private_|(?=[A-Z]*[a-z\d])(?=[a-z]*[A-Z\d])[A-Za-z\d]{16}|[\da-f]{8}-[\da-f]{4}-")
+FILE_NAME = re.compile(r"(~|\.{0,2}|[A-Za-z]:)[/\\].*\.\w{2,5}")
+MIN_PRIVATE = 6  # Characters. Striking out anything shorter would garble even a diagnostic.
+# A secret that cannot occur by chance: one of 16 characters, or of 12 if it is neither a word nor a number.
+CREDENTIAL = re.compile(r".{16}|(?![A-Za-z]*$|\d*$).{12}", re.S)
+MAX_SECRET = 4 * KB  # How far past a cut we look for the end of one.
+
+
+class Secrets:
+    """The private values of a config, and the names that must outlive their hiding."""
+
+    def __init__(self) -> None:
+        self.names: FrozenSet[str] = frozenset()  # Of sections and users.
+        self.tool_names: FrozenSet[str] = frozenset()
+        self._credentials: Tuple[str, ...] = ()
+        self._private: Tuple[str, ...] = ()  # The credentials too.
+
+    def add(self, value: str, is_secret: bool) -> None:
+        if len(value) >= MIN_PRIVATE and value not in self._private:
+            self._private += (value,)
+        if is_secret and CREDENTIAL.match(value) and value not in self._credentials:
+            self._credentials += (value,)
+
+    def add_setting(self, name: str, value: str, is_private: bool = False) -> None:
+        """Learn from a variable, a header or an option. One from a private place counts whatever its name."""
+        is_named = bool(SECRET_NAME.search(name)) and not FILE_NAME.fullmatch(value)
+        for url in re.findall(r"\w+://\S+", value[:MAX_SECRET]):
+            self._add_url(url)
+        if "://" not in value and (is_named or is_private):
+            is_random = not re.search(r"^[/~.]|\s\S+\s", value) and RANDOM_LOOKING.search(value[:MAX_SECRET])
+            self.add(value, is_named or bool(is_random))
+            # "Bearer abc" is also known as "abc", and "a=1; b=2" by each of its values.
+            for part in re.findall(r"(?:^[A-Za-z]+ |\w=)([^\s;]+)(?=;|$)", value[:MAX_SECRET]):
+                self.add(part, is_named or bool(is_random))
+
+    def _add_url(self, url: str) -> None:
+        with contextlib.suppress(ValueError):
+            parts = urlsplit(url)
+            found = {parts.password or "": True}
+            for step in parts.path.split("/") if parts.scheme != "file" else ():
+                if re.search(r"^private_|.{20}|^(?=.*\d).{8}", step):
+                    found[step] = bool(RANDOM_LOOKING.search(step) or re.search(r"\d{4}$", step))
+            for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
+                if SECRET_NAME.search(name) or CREDENTIAL.match(value):
+                    found[value] = bool(SECRET_NAME.search(name) or RANDOM_LOOKING.search(value))
+            for value, is_secret in found.items():
+                self.add(value, is_secret)
+                self.add(unquote(value), is_secret)
+
+    def learn(self, other: "Secrets") -> None:
+        """What was private once stays so: a child may still be running with it."""
+        self.names |= other.names
+        self._credentials = tuple({*self._credentials, *other._credentials})
+        self._private = tuple({*self._private, *other._private})
+
+    def hide(self, text: str) -> str:
+        """For results and stored text."""
+        for credential in self._credentials:
+            if credential in text:
+                return self._strike(text, self._credentials)
         return text
-    return unescaped(text) or "\n".join(unescaped(line) or line for line in text.split("\n"))
+
+    def hide_broadly(self, text: str) -> str:
+        """For diagnostics."""
+        return self._strike(text, self._private)
+
+    def _strike(self, text: str, secrets: Iterable[str]) -> str:
+        marks = {secret: "***" for secret in secrets if secret in text}
+        if not marks:
+            return text
+        marks.update({name: name for name in self.names | self.tool_names if any(secret in name for secret in marks)})
+        longest_first = "|".join(map(re.escape, sorted(marks, key=len, reverse=True)))
+        return re.sub(longest_first, lambda found: marks[found.group()], text)
+
+    def hide_within(self, value: Any) -> Any:
+        """Hide credentials in every string of a JSON value."""
+        if isinstance(value, str):
+            return self.hide(value)
+        if isinstance(value, list):
+            return [self.hide_within(item) for item in value]
+        if isinstance(value, dict):
+            return {key: self.hide_within(item) for key, item in value.items()}
+        return value
+
+    def clear_cut(self, data: AnyStr, place: int) -> int:
+        """The place itself; or if that is inside a secret, the end of it, so that neither side keeps a part."""
+        for secret in self._private if 0 < place < len(data) else ():
+            whole = secret if isinstance(data, str) else secret.encode("utf-8", "replace")
+            start = data.find(whole, max(0, place - len(whole) + 1), place + len(whole) - 1)
+            if start >= 0:
+                return start + len(whole)
+        return place
+
+    def head(self, data: AnyStr, length: int) -> AnyStr:
+        return data[: self.clear_cut(data, length)]
 
 
-def unescaped(text: str) -> Optional[str]:
-    """Text that holds one JSON value, with its strings made readable. None for any other, such as source code."""
+SECRETS = Secrets()
 
-    def rewrite(string: "re.Match[str]") -> str:
-        return to_json(readable(from_json(string.group()))) if ESCAPE.search(string.group()) else string.group()
 
-    opening = re.search(r'[{\[]|\A\s*"', text)
-    end = max(map(text.rfind, '}]"')) + 1
-    if not opening or "\\u" not in text or json_or(text[opening.start() : end]) is None:
-        return None
-    return text[: opening.start()] + JSON_STRING.sub(rewrite, text[opening.start() : end]) + text[end:]
+def clip(text: str, length: int) -> str:
+    return text if len(text) <= length else SECRETS.hide(SECRETS.head(text, length))[: length - 1] + "…"
 
 
 def one_line(text: str, length: int) -> str:
-    """Foreign text made fit for a log or a terminal: no secrets, no control characters, bounded."""
-    text = SECRETS.hide(without_colours(text[: length + 4 * KB]))
+    """Foreign text made fit for a line of a terminal."""
+    text = without_colours(SECRETS.head(text, length + MAX_SECRET))
     return clip(re.sub(r"[\x00-\x1f\x7f-\x9f\u2028\u2029]+", " ", text), length)
+
+
+def diagnostic(text: str, length: int) -> str:
+    return one_line(SECRETS.hide_broadly(without_colours(SECRETS.head(text, length + MAX_SECRET))), length)
+
+
+# ======================================================================================================================
+# Threads and timers
+# ======================================================================================================================
+# One event loop owns the links, sessions and upstreams. What may block runs in a thread, which reaches them only
+# through `tell_loop`. Whoever waits for some state waits on its owner's `Signal`; nothing looks again and again.
 
 
 class Threads:
     """Daemon threads, made when none is free and gone when idle, so that one slow job never queues another."""
 
     IDLE_SECONDS = 5
+    STACK_BYTES = 8 * MB  # As glibc gives. In musl's 128 KB, deep JSON overflows before Python can refuse it.
 
     def __init__(self) -> None:
         self._jobs: queue.SimpleQueue[Callable[[], object]] = queue.SimpleQueue()
@@ -460,6 +604,7 @@ class Threads:
 
     def start(self, job: Callable[[], object]) -> None:
         if not self._claim_idle():
+            threading.stack_size(self.STACK_BYTES)
             threading.Thread(target=self._work, daemon=True).start()
         self._jobs.put(job)
 
@@ -527,16 +672,6 @@ def spawn(coroutine: Coroutine[Any, Any, T]) -> "asyncio.Task[T]":
     return task
 
 
-async def keep_doing(step: Callable[[], Awaitable[object]], pause: float) -> None:
-    """Repeat a step for ever. What it did not expect is logged, and ends nothing."""
-    while True:
-        try:
-            await step()
-        except Exception as error:
-            log.note(as_fault(error).text.en)
-        await asyncio.sleep(pause)
-
-
 async def cancel_all(tasks: "Iterable[asyncio.Future[Any]]") -> None:
     """Cancel tasks and wait until they have cleaned up."""
     ending = list(tasks)
@@ -553,47 +688,50 @@ async def wait_out(predecessor: Predecessor) -> None:
         await asyncio.wait([predecessor])
 
 
+async def race(*runners: Awaitable[Any], seconds: Optional[float] = None) -> Any:
+    """The outcome of whichever ends first, once the others are cancelled."""
+    tasks = [asyncio.ensure_future(runner) for runner in runners]
+    try:
+        await asyncio.wait(tasks, timeout=seconds, return_when=asyncio.FIRST_COMPLETED)
+        for task in tasks:
+            if task.done():
+                return task.result()
+        raise Fault(f"No answer within {seconds:g} s.", f"{seconds:g} 秒内没有回应。", Cause.TIMEOUT)
+    finally:
+        await cancel_all(tasks)
+
+
 async def within(seconds: float, work: Awaitable[T]) -> T:
     """`asyncio.wait_for`, but raising a Fault, and never swallowing a cancellation as it did before Python 3.12."""
-    task = asyncio.ensure_future(work)
-    try:
-        if (await asyncio.wait([task], timeout=seconds))[0]:
-            return task.result()
-        raise Fault(f"No answer within {seconds:g} s.", f"{seconds:g} 秒内没有回应。", "timeout")
-    finally:
-        await cancel_all([task])
+    return cast(T, await race(work, seconds=seconds))
 
 
-class Flag:
-    """An event whose `wait` takes a timeout."""
+class Signal:
+    """Says that its owner's state has changed. It has no state itself: each waiter brings its own condition."""
 
-    __slots__ = ("_waiters", "is_set")
+    __slots__ = ("_next",)
 
     def __init__(self) -> None:
-        self.is_set = False
-        self._waiters: List[asyncio.Future[bool]] = []
+        self._next: Optional[asyncio.Future[None]] = None
 
-    def set(self) -> None:
-        self.is_set = True
-        for waiter in self._waiters:
-            settle(waiter, True)
+    def fire(self) -> None:
+        if self._next:
+            self._next.set_result(None)
+            self._next = None
 
-    def clear(self) -> None:
-        self.is_set = False
+    async def until(self, holds: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Whether the condition came true in time."""
+        give_up = time.monotonic() + seconds
+        while not holds():
+            left = give_up - time.monotonic()
+            if left <= 0:
+                return False
+            await self.next(left)
+        return True
 
-    async def wait(self, seconds: Optional[float] = None) -> bool:
-        if self.is_set:
-            return True
-        loop = asyncio.get_running_loop()
-        waiter: asyncio.Future[bool] = loop.create_future()
-        timer = None if seconds is None else loop.call_later(seconds, settle, waiter, False)
-        self._waiters.append(waiter)
-        try:
-            return await waiter
-        finally:
-            self._waiters.remove(waiter)
-            if timer:
-                timer.cancel()
+    async def next(self, seconds: float = math.inf) -> None:
+        self._next = self._next or asyncio.get_running_loop().create_future()
+        await asyncio.wait([self._next], timeout=seconds if seconds < math.inf else None)
 
 
 class Deadlines:
@@ -632,33 +770,33 @@ class Deadlines:
             self._arm(min(self.items.values(), default=math.inf))
 
 
-class Batch:
+class WriteBatch:
     """Joins what is written while one read is being handled into few system calls. Other writes go out at once."""
 
     MOST = 8  # Messages. Not more, so that the other side can start on them while we handle the rest.
-    _open: "Optional[List[Batch]]" = None  # Those that hold something, while a read is being handled.
+    _open: "Optional[List[WriteBatch]]" = None  # Those that hold something, while a read is being handled.
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
         self._parts: List[bytes] = []
 
     @staticmethod
-    def handle(handler: Callable[[bytes], None], data: bytes) -> None:
-        batches = Batch._open = []
+    def handle(handler: Callable[..., None], *read: Any) -> None:
+        batches = WriteBatch._open = []
         try:
-            handler(data)
+            handler(*read)
         finally:
-            Batch._open = None
+            WriteBatch._open = None
             for batch in batches:
                 batch.flush()
 
     def add(self, data: bytes) -> None:
         parts = self._parts
         parts.append(data)
-        if Batch._open is None or len(parts) >= self.MOST:
+        if WriteBatch._open is None or len(parts) >= self.MOST:
             self.flush()
         elif len(parts) == 1:
-            Batch._open.append(self)
+            WriteBatch._open.append(self)
 
     def flush(self) -> None:
         if self._parts:
@@ -694,78 +832,134 @@ class Lines:
         return lines
 
 
-class Log:
-    """The log, on the console and in a capped file. A thread does the writing, so a slow disk delays no call."""
+# ======================================================================================================================
+# Log
+# ======================================================================================================================
+# Any thread may add a line. One thread writes the file and another the console, so neither a slow disk nor a console
+# that no one reads holds up a call, or the other. Each source has a rate, so none can fill the log or wear the flash.
+
+
+class Rate:
+    """How many lines one source may log: a burst, then a trickle."""
+
+    __slots__ = ("burst", "left", "missed", "per_second", "since")
+
+    def __init__(self, burst: int, per_second: float) -> None:
+        self.burst = burst
+        self.per_second = per_second
+        self.left: float = burst
+        self.since = time.monotonic()
+        self.missed = 0
+
+    def allows(self) -> bool:
+        now = time.monotonic()
+        self.left, self.since = min(self.burst, self.left + (now - self.since) * self.per_second), now
+        if self.left < 1:
+            self.missed += 1
+            return False
+        self.left -= 1
+        return True
+
+
+def write_unbuffered(stream: TextIO, text: str) -> None:
+    """For a thread that may never return: it must not hold the stream's lock, which Python wants at its exit."""
+    data, raw = text.encode("utf-8", "replace"), getattr(stream.buffer, "raw", stream.buffer)
+    with contextlib.suppress(OSError, ValueError):
+        while data:
+            data = data[raw.write(data) or len(data) :]
+
+
+class Outlet:
+    """Hands lines to a function in a thread of its own, a few at a time. If that is stuck, the oldest are dropped."""
 
     GATHER_SECONDS = 0.05
 
-    def __init__(self) -> None:
-        self.path = ""
-        self.max_bytes = MB
-        self.recent: Tuple[int, List[str]] = (0, [])  # How many lines were ever written, and the last of them.
-        self.calls: Deque[Tuple[float, str, str, str, float]] = collections.deque(maxlen=200)
-        self._pending: Deque[Tuple[int, str]] = collections.deque(maxlen=20000)
+    def __init__(self, write: Callable[[str], None]) -> None:
+        self._write = write
+        self._lines: Deque[str] = collections.deque(maxlen=5000)
         self._wanted = threading.Event()
-        self._writer: Optional[threading.Thread] = None
-        self._closing = False
+        self._ended = threading.Event()
+        self._is_closing = False
+
+    def add(self, line: str) -> None:
+        self._lines.append(line)
+        self._wanted.set()
+
+    def run(self) -> None:
+        while self._lines or not self._is_closing:
+            if not self._is_closing:
+                self._wanted.wait()
+                time.sleep(self.GATHER_SECONDS)
+                self._wanted.clear()
+            if self._lines:
+                self._write("".join([self._lines.popleft() for _ in range(len(self._lines))]))
+        self._ended.set()
+
+    def close(self) -> None:
+        self._is_closing = True
+        self._wanted.set()
+        self._ended.wait(1)
+
+
+class Log:
+    def __init__(self) -> None:
+        self.max_bytes = MB
+        self.recent: Deque[Tuple[int, str]] = collections.deque(maxlen=300)  # Numbered from 1.
+        self.calls: Deque[Tuple[float, str, str, str, float]] = collections.deque(maxlen=200)
+        self._numbers = itertools.count(1)
+        self._rates: Dict[Tuple[str, bool], Rate] = collections.defaultdict(lambda: Rate(40, 0.1))
+        self._call_rates: Dict[str, Rate] = collections.defaultdict(lambda: Rate(2000, 2))
+        self._outlets: List[Outlet] = []
         self._file_failed = False
 
     def open(self, path: str = "") -> None:
-        self.path = path
-        self._writer = threading.Thread(target=self._keep_writing, daemon=True)
-        self._writer.start()
+        self._outlets = [Outlet(functools.partial(write_unbuffered, sys.stderr))]
+        if path:
+            self._outlets.insert(0, Outlet(functools.partial(self._append, path)))
+        for outlet in self._outlets:
+            for _, line in self.recent:
+                outlet.add(line)
+            THREADS.start(outlet.run)
 
     def close(self) -> None:
-        self._closing = True
-        self._wanted.set()
-        if self._writer:
-            self._writer.join(2)
+        for outlet in self._outlets:
+            outlet.close()
 
-    def note(self, text: str) -> None:
-        self._pending.append((int(time.time()), one_line(text, 600)))
-        self._wanted.set()
+    def note(self, source: str, text: str, is_chatter: bool = False) -> None:
+        """`source` is a name, or none for the bridge itself. Its chatter has a rate apart, and drowns nothing."""
+        rate = self._rates[source, is_chatter]
+        if rate.allows():
+            self._add(rate, (source and f"{source}: ") + diagnostic(text, 600))
 
     def call(self, user: str, tool: str, outcome: str, seconds: float) -> None:
-        now = time.time()
-        self.calls.append((now, user, tool, outcome, seconds))
-        self._pending.append((int(now), f"call {user} {tool} {outcome} {seconds * 1000:.1f} ms"))
-        if not self._wanted.is_set():
-            self._wanted.set()
+        self.calls.append((time.time(), user, tool, outcome, seconds))
+        rate = self._call_rates[user]
+        if rate.allows():
+            self._add(rate, f"call {user} {tool} {outcome} {seconds * 1000:.1f} ms")
 
-    def _keep_writing(self) -> None:
-        while not self._closing or self._pending:
-            self._wanted.wait()
-            if not self._closing:
-                time.sleep(self.GATHER_SECONDS)
-                self._wanted.clear()
-            self._write_pending()
-            if self._closing:
-                self._wanted.set()
+    def _add(self, rate: Rate, text: str) -> None:
+        missed, rate.missed = rate.missed, 0
+        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}" + (
+            f" (after {missed} lines left out)\n" if missed else "\n"
+        )
+        self.recent.append((next(self._numbers), line))
+        for outlet in self._outlets:
+            outlet.add(line)
 
-    def _write_pending(self) -> None:
-        entries = [self._pending.popleft() for _ in range(len(self._pending))]
-        stamps = {second: local_time(second, "%Y-%m-%d %H:%M:%S") for second in {second for second, _ in entries}}
-        lines = [f"{stamps[second]} {text}\n" for second, text in entries]
-        count, recent = self.recent
-        self.recent = count + len(lines), (recent + lines)[-300:]
-        block = "".join(lines)
-        if self.path and block:
-            self._append(block.encode("utf-8", "replace"))
-        with contextlib.suppress(OSError, ValueError):
-            sys.stderr.write(block)
-            sys.stderr.flush()
-
-    def _append(self, data: bytes) -> None:
+    def _append(self, path: str, text: str) -> None:
+        data = text.encode("utf-8", "replace")
+        if len(data) > self.max_bytes:
+            data = data[-self.max_bytes :].partition(b"\n")[2]
         try:
             with contextlib.suppress(FileNotFoundError):
-                if os.path.getsize(self.path) + len(data) > self.max_bytes:
-                    os.replace(self.path, self.path + ".1")
-            with open(self.path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
-                file.write(data[-self.max_bytes :].partition(b"\n")[2] if len(data) > self.max_bytes else data)
+                if os.path.getsize(path) + len(data) > self.max_bytes:
+                    os.replace(path, path + ".1")
+            with open(path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+                file.write(data)
             self._file_failed = False
         except OSError as error:
             if not self._file_failed:
-                self.note(f"cannot write the log file, so logging to the console alone: {error}")
+                self.note("log", f"cannot write the log file, so logging to the console alone: {error}")
             self._file_failed = True
 
 
@@ -774,6 +968,8 @@ log = Log()
 # ======================================================================================================================
 # Host
 # ======================================================================================================================
+# What differs between systems, under one set of names. The file functions block, so the loop calls them in a thread.
+# A child belongs to the loop, and no descendant of one outlives the bridge, however either of them ends.
 
 WINDOWS = sys.platform == "win32"
 CONSOLE_ENCODING = "oem" if WINDOWS else "utf-8"  # What the system's own commands print.
@@ -993,7 +1189,7 @@ class FileLock:
 
 def busy(path: str) -> Fault:
     name = os.path.basename(path)
-    return Fault(f"{name} is busy. Try again in a moment.", f"{name} 正忙，请稍后再试。", "busy")
+    return Fault(f"{name} is busy. Try again in a moment.", f"{name} 正忙，请稍后再试。")
 
 
 def write_atomically(path: str, parts: Iterable[bytes], mode: Optional[int] = 0o600) -> None:
@@ -1081,15 +1277,16 @@ class Child(asyncio.SubprocessProtocol):
     mark = f"{os.getpid()}-{random_id()}:"  # `run` sets one that outlasts it, so that its successor finds orphans.
     started = 0
 
-    def __init__(self, on_output: Callable[[int, bytes], None]) -> None:
+    def __init__(self, on_output: Callable[[int, bytes], None], on_end: Callable[[], object] = lambda: None) -> None:
+        """`on_end` is called when it exits, and when its stdout ends."""
         Child.started += 1
         self._mark = f"{Child.mark}{Child.started}:"
         self._on_output = on_output
+        self._on_end = on_end
         self._tree: Optional[ProcessTree] = None
-        self.exited = Flag()
-        self.drained = Flag()  # It has exited, and its pipes are at their end too.
-        self.on_exit: Callable[[], object] = lambda: None
-        self.on_mute: Callable[[], object] = lambda: None  # Its stdout has ended.
+        self._is_drained = False
+        self.status: Optional[int] = None
+        self.changed = Signal()
 
     async def start(self, command: Union[str, Sequence[str]], folder: str, env: Mapping[str, str]) -> None:
         """Start a list of words as it is, or a string through the system's shell."""
@@ -1118,25 +1315,32 @@ class Child(asyncio.SubprocessProtocol):
         self.stdin = cast(asyncio.WriteTransport, self.transport.get_pipe_transport(0))
         self._tree = ProcessTree(self.transport.get_pid(), self._mark)
         for fd in (1, 2):
-            pipe: Any = self.transport.get_pipe_transport(fd)
-            if not pipe.is_closing():  # asyncio would relay each read to `pipe_data_received` a whole turn later.
-                handler = functools.partial(self._on_output, fd)
-                pipe.get_protocol().data_received = functools.partial(Batch.handle, handler)
-                limit_reads(pipe)
+            pipe = self.transport.get_pipe_transport(fd)
+            read_pipe_at_once(pipe, functools.partial(self.pipe_data_received, fd))
+            limit_reads(pipe)
 
     def pipe_data_received(self, fd: int, data: Any) -> None:
-        self._on_output(fd, data)
+        WriteBatch.handle(self._on_output, fd, data)
 
     def pipe_connection_lost(self, fd: int, exc: Optional[Exception]) -> None:
         if fd == 1:
-            self.on_mute()
+            self._on_end()
 
     def process_exited(self) -> None:
-        self.exited.set()
-        self.on_exit()
+        self.status = self.transport.get_returncode()
+        self.changed.fire()
+        self._on_end()
 
     def connection_lost(self, exc: Optional[Exception]) -> None:
-        self.drained.set()
+        self._is_drained = True
+        self.changed.fire()
+
+    async def exits(self, seconds: float) -> bool:
+        return await self.changed.until(lambda: self.status is not None, seconds)
+
+    async def drain(self, seconds: float) -> None:
+        """Wait for what is still in its pipes. Not for long: a background process may hold them for ever."""
+        await self.changed.until(lambda: self._is_drained, seconds)
 
     async def stop(self, grace: float = 0) -> None:
         """End the whole tree: with `grace`, first by closing stdin and then by asking."""
@@ -1145,12 +1349,12 @@ class Child(asyncio.SubprocessProtocol):
             return
         try:
             self.stdin.close()
-            if grace and not await self.exited.wait(grace):
+            if grace and not await self.exits(grace):
                 tree.terminate()
-                await self.exited.wait(grace)
+                await self.exits(grace)
         finally:
             tree.kill()
-        await self.exited.wait(2)
+        await self.exits(2)
         self.transport.close()
 
     def release(self) -> None:
@@ -1161,35 +1365,18 @@ class Child(asyncio.SubprocessProtocol):
             self.transport.close()
 
 
-def limit_reads(transport: Any) -> None:
-    """asyncio reads into a new 256 KB buffer each time, which costs an mmap and an munmap for every small message."""
-    with contextlib.suppress(AttributeError):
-        transport.max_size = CHUNK
-
-
 class Finished(NamedTuple):
-    status: Optional[int]
     output: str
     errors: str
-    cut: str  # "time" or "output" if we ended it.
-
-    @property
-    def failed(self) -> bool:
-        return bool(self.cut or self.status)
-
-    def verdict(self) -> Text:
-        if self.cut == "time":
-            return Text("Timed out, and was stopped.", "已超时，进程已被终止。")
-        if self.cut == "output":
-            return Text("Printed too much, and was stopped.", "输出过多，进程已被终止。")
-        killer = next((f" ({number.name})" for number in signal.Signals if -number == self.status), "")
-        return Text(f"Exit status {self.status}{killer}.", f"退出码 {self.status}{killer}。")
+    verdict: Text
+    failed: bool
 
 
-class Excerpt:
+class OutputExcerpt:
     """The start and the end of a program's output, in bounded memory."""
 
     HALF = 32 * KB
+    KEPT = HALF + MAX_SECRET
 
     def __init__(self) -> None:
         self.size = 0
@@ -1198,12 +1385,15 @@ class Excerpt:
     def add(self, data: bytes) -> None:
         self.size += len(data)
         self._kept += data
-        del self._kept[self.HALF : -self.HALF]
+        del self._kept[self.KEPT : -self.KEPT]
 
     def text(self, encoding: str) -> str:
-        missing = self.size - len(self._kept)
+        parts = [bytes(self._kept)]
+        if self.size > len(self._kept):
+            start, end = parts[0][: self.KEPT], parts[0][self.KEPT :]
+            parts = [SECRETS.head(start, self.HALF), end[SECRETS.clear_cut(end, MAX_SECRET) :]]
+        missing = self.size - sum(map(len, parts))
         gap = tr(f"\n[{missing} bytes left out]\n", f"\n[省略 {missing} 字节]\n")
-        parts = [self._kept[: self.HALF], self._kept[self.HALF :]] if missing else [self._kept]
         text = gap.join(part.decode(encoding, "replace") for part in parts)
         return without_colours(text).replace("\r\n", "\n").rstrip()
 
@@ -1217,35 +1407,47 @@ async def run_program(
     encoding: str = "utf-8",
 ) -> Finished:
     """Run a program to its end. A timeout, a flood of output or a cancellation kills its whole tree."""
-    streams = {1: Excerpt(), 2: Excerpt()}
-    over = Flag()
+    output, errors = OutputExcerpt(), OutputExcerpt()
 
     def on_output(fd: int, data: bytes) -> None:
-        streams[fd].add(data)
-        if streams[fd].size > MAX_MESSAGE:
-            over.set()
+        (output if fd == 1 else errors).add(data)
+        child.changed.fire()
 
     child = Child(on_output)
-    child.on_exit = over.set
     try:
         await child.start(command, folder, env)
         if stdin:
             child.stdin.write(stdin.encode("utf-8", "replace"))
         child.stdin.close()
-        await over.wait(timeout)
-        cut = "" if child.exited.is_set else "output" if over.is_set else "time"
-        if not cut:
-            await child.drained.wait(0.2)  # A background process may hold the pipes for ever.
+        in_time = await child.changed.until(
+            lambda: child.status is not None or max(output.size, errors.size) > MAX_MESSAGE, timeout
+        )
+        status = child.status
+        if status is not None:
+            await child.drain(0.2)
             child.release()
     finally:
         await child.stop()
-    return Finished(child.transport.get_returncode(), streams[1].text(encoding), streams[2].text(encoding), cut)
+    if status is not None:
+        killer = next((f" ({number.name})" for number in signal.Signals if -number == status), "")
+        verdict = Text(f"Exit status {status}{killer}.", f"退出码 {status}{killer}。")
+    elif in_time:
+        verdict = Text("Printed too much, and was stopped.", "输出过多，进程已被终止。")
+    else:
+        verdict = Text("Timed out, and was stopped.", "已超时，进程已被终止。")
+    return Finished(
+        SECRETS.hide(output.text(encoding)), SECRETS.hide_broadly(errors.text(encoding)), verdict, status != 0
+    )
 
 
 # ======================================================================================================================
 # Config
 # ======================================================================================================================
 # Each section of bridge.ini is a dataclass below, and each key a field. bridge.ini.example explains them all.
+#
+# A Config is a value: reading one changes nothing. It fails closed, key by key. A good key counts whatever else is
+# wrong. A faulty one takes its value from WHEN_FAULTY, or else its default, which grants nothing. Only a connection
+# detail is taken from the config that was in force before, so that a typo drops no link.
 
 Words = Tuple[str, ...]  # Written with commas.
 Command = NewType("Command", Words)  # Written with spaces and quotes; never given to a shell.
@@ -1402,22 +1604,26 @@ SET_BY_VARIABLE = {
 }
 
 
-class Mistake(Fault):
-    """What is wrong with one key of a section; the loader adds the place."""
+# What a faulty key stands for, where its default would allow more than the owner may have meant.
+WHEN_FAULTY: Json = {
+    "enable": (),
+    "tools": ("-*",),
+    "enabled": False,
+    "files_root": "",
+    "mailbox_size": 100_000,  # So that no mail is dropped.
+    **dict.fromkeys(Services.__annotations__, ""),
+}
+CONNECTION_KEYS = ("url", "user", "command", "cwd", "env", "header", "type", "listen", "ca_file")
+NOT_UTF8 = "\udfff"  # Stands for each byte that could not be decoded.
 
-    def __init__(self, key: str, en: str, zh: str, kind: str = "") -> None:
-        super().__init__(en, zh, kind)
+
+class ConfigFault(Fault):
+    """What is wrong at one place in the files."""
+
+    def __init__(self, place: Text, reason: Text, cause: Cause = Cause.OTHER, key: str = "") -> None:
+        super().__init__(place + reason, cause=cause)
+        self.reason = reason
         self.key = key
-
-
-class Problem(NamedTuple):
-    place: Text
-    cause: Text
-    key: str = ""
-    kind: str = ""  # As a Fault's.
-
-    def text(self) -> Text:
-        return self.place + self.cause
 
 
 def place_in(file: str, line: int, section: str = "") -> Text:
@@ -1431,13 +1637,15 @@ def read_text(name: str, file: BinaryIO) -> str:
     data = file.read(MAX_CONFIG + 1)
     if len(data) > MAX_CONFIG:
         raise Fault(f"{name} is larger than {human_size(MAX_CONFIG)}.", f"{name} 超过了 {human_size(MAX_CONFIG)}。")
-    try:
-        return data.decode(json.detect_encoding(data))
-    except UnicodeDecodeError as error:
-        place = place_in(name, data.count(b"\n", 0, error.start) + 1)
-        raise Fault(
-            f"{place.en}not UTF-8. Save the file as UTF-8.", f"{place.zh}不是 UTF-8，请另存为 UTF-8。"
-        ) from None
+    encoding = "utf-16" if data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)) else "utf-8-sig"
+    return data.decode(encoding, "replace").replace("\ufffd", NOT_UTF8)
+
+
+def encoding_faults(name: str, text: str) -> List[ConfigFault]:
+    if NOT_UTF8 not in text:
+        return []
+    place = place_in(name, len(split_lines(text.partition(NOT_UTF8)[0])))
+    return [ConfigFault(place, Text("not UTF-8. Save the file as UTF-8.", "不是 UTF-8，请另存为 UTF-8。"))]
 
 
 def read_config_file(home: str, name: str) -> str:
@@ -1472,8 +1680,12 @@ def split_command(text: str) -> List[str]:
     return words
 
 
-def parse_dotenv(text: str) -> Tuple[Table, List[Problem]]:
-    values, problems = {}, []
+def split_words(text: str, separators: str = r"[,，、\s]") -> Words:
+    return tuple(unquoted(word) for word in re.split(separators, text) if word.strip())
+
+
+def parse_dotenv(text: str) -> Tuple[Table, List[ConfigFault]]:
+    values, faults = {}, encoding_faults(".env", text)
     for number, line in enumerate(split_lines(text), 1):
         line = line.strip()
         if not line or line.startswith("#"):
@@ -1482,19 +1694,21 @@ def parse_dotenv(text: str) -> Tuple[Table, List[Problem]]:
         name, equals, value = map(str.strip, line.partition("="))
         quoted = re.fullmatch(r"""("[^"]*"|'[^']*'|“[^”]*”)\s*(?:#.*)?""", value)
         if not equals or not name.isidentifier():
-            problems.append(Problem(place_in(".env", number), Text("expected NAME=value.", "应写成 名称=值。")))
+            faults.append(ConfigFault(place_in(".env", number), Text("expected NAME=value.", "应写成 名称=值。")))
         elif not quoted and value[:1] in QUOTES:
-            problems.append(Problem(place_in(".env", number), Text("a quote is not closed.", "引号没有闭合。")))
-        else:
+            faults.append(ConfigFault(place_in(".env", number), Text("a quote is not closed.", "引号没有闭合。")))
+        elif NOT_UTF8 not in (quoted.group(1) if quoted else re.split(r"\s#", value)[0]):
             values[name.upper()] = quoted.group(1)[1:-1] if quoted else re.split(r"\s#", value)[0].rstrip()
-    return values, problems
+    return values, faults
 
 
 class Ini:
     """bridge.ini as lines. configparser reads the values; this knows where they stand, for messages and for edits."""
 
-    HEADER = re.compile(r"\[\s*([^\s\]]+|(?=\]))(\s[^\]]*|)\]\s*(?:[#;].*)?$")
+    HEADER = re.compile(r"\[\s*([^\s\]]+)(\s[^\]]*|)\]\s*(?:[#;].*)?$")
     DELIMITERS = ("=", ":", "＝", "：")
+    EXPECTED = Text("expected [section] or key = value.", "应写成 [段名]（英文方括号）或 键 = 值。")
+    NOT_FOR_JSON = Text(" JSON goes into the panel, or to `import`.", "JSON 请粘贴到面板的“服务”页，或用 import。")
 
     def __init__(self, text: str) -> None:
         self._newline = "\r\n" if "\r\n" in text or (WINDOWS and not text) else "\n"
@@ -1513,41 +1727,55 @@ class Ini:
 
     def _parse(self) -> None:
         self.places: Dict[str, Dict[str, int]] = {}  # Line numbers by section and key; the header's key is "".
+        self.faults = encoding_faults("bridge.ini", self.text())  # Lines that cannot be read.
+        self.spoiled: Dict[str, List[Tuple[str, str]]] = collections.defaultdict(
+            list
+        )  # Their keys and values, at best.
         self._headers: Dict[int, str] = {}  # A section may have several, as when a snippet is pasted at the end.
-        tidy, keys = [], {}
-        for number, line in enumerate(self.lines, 1):
-            line = line.strip()  # Indentation means nothing here, so no value spans lines.
-            header = self.HEADER.match(line)
-            if header:
-                section = " ".join([header.group(1).lower(), *unquoted(header.group(2)).split()])
-                self._headers[number] = section
-                keys = self.places.setdefault(section, {"": number})
-                line = f"[{section}]"
-            elif line and line[0] not in "#;":
-                key = self._key(re.split("|".join(self.DELIMITERS), line)[0])
-                if line[0] in "[【{" or not key:  # A spoiled header, or JSON, must not pass for a key.
-                    raise self._not_understood(number)
-                if keys.setdefault(key, number) != number:
-                    key, first = one_line(key, 24), keys[key]
-                    cause = Text(f"{key} repeats line {first}. Delete one.", f"{key} 与第 {first} 行重复，请删掉一行。")
-                    raise (place_in("bridge.ini", number) + cause).fault()
-            tidy.append(line)
+        section, tidy = "", []
+        for number, line in enumerate(
+            map(str.strip, self.lines), 1
+        ):  # Indentation means nothing: no value spans lines.
+            if line.startswith(("[", "【")):
+                section = self._headers[number] = self._read_header(number, line)
+                self.places.setdefault(section, {"": number})
+                tidy.append(f"[{section}]")
+            elif line and line[0] not in "#;" and self._is_setting(section, number, line):
+                tidy.append(line)
         parser = configparser.RawConfigParser(delimiters=self.DELIMITERS, default_section="\n", strict=False)
         parser.optionxform = self._key  # type: ignore[method-assign,assignment]
-        try:
-            parser.read_file(tidy)
-        except configparser.MissingSectionHeaderError as error:
-            cause = Text("a [section] line must come first.", "前面缺少 [段名]。")
-            raise (place_in("bridge.ini", error.lineno) + cause).fault() from None
-        except configparser.ParsingError as error:
-            raise self._not_understood(error.errors[0][0]) from None
+        parser.read_file(tidy)
         self.sections = {section: dict(parser.items(section)) for section in parser.sections()}
 
-    def _not_understood(self, number: int) -> Fault:
-        cause = Text("expected [section] or key = value.", "应写成 [段名]（英文方括号）或 键 = 值。")
-        if self.lines[number - 1].lstrip().startswith("{"):
-            cause += Text(" JSON goes into the panel, or to `import`.", "JSON 请粘贴到面板的“服务”页，或用 import。")
-        return (place_in("bridge.ini", number) + cause).fault()
+    def _read_header(self, number: int, line: str) -> str:
+        header = self.HEADER.match(line)
+        if header:
+            return " ".join([header.group(1).lower(), *unquoted(header.group(2)).split()])
+        self._report(number, self.EXPECTED)
+        return "?" + " ".join(re.sub(r"[\[\]【】]", " ", line).split())  # An unknown section, like a misspelt one.
+
+    def _is_setting(self, section: str, number: int, line: str) -> bool:
+        written, *value = re.split("|".join(self.DELIMITERS), line, maxsplit=1)
+        key = self._key(written)
+        if line[0] == "{":
+            self._report(number, self.EXPECTED + self.NOT_FOR_JSON)
+        elif not (key and value):
+            self._report(number, self.EXPECTED)
+            key, *value = line.lower().split(maxsplit=1)
+        elif not section:
+            self._report(number, Text("a [section] line must come first.", "前面缺少 [段名]。"))
+        elif self.places[section].setdefault(key, number) != number:
+            name, first = one_line(key, 24), self.places[section][key]
+            self._report(
+                number, Text(f"{name} repeats line {first}. Delete one.", f"{name} 与第 {first} 行重复，请删掉一行。")
+            )
+        elif NOT_UTF8 not in line:
+            return True
+        self.spoiled[section].append((key, "".join(value)))
+        return False
+
+    def _report(self, number: int, reason: Text) -> None:
+        self.faults.append(ConfigFault(place_in("bridge.ini", number), reason))
 
     def find(self, kind: str, name: str) -> Optional[str]:
         return next((s for s in self.sections if s.split()[0] == kind and fold(s[len(kind) :]) == fold(name)), None)
@@ -1681,343 +1909,489 @@ def token_times(url: str) -> Tuple[Optional[float], Optional[float]]:
     return issued, expires
 
 
+COMMON_VARIABLE = re.compile(
+    r"PATH|HOME|USER(NAME|PROFILE)?|(LOCAL)?APPDATA|TE?MP|TMPDIR|LANG|DISPLAY"
+    r"|SYSTEM(ROOT|DRIVE)|PROGRAM(FILES|DATA)|XDG_\w+_(HOME|DIRS?)"
+)
+ENDPOINT_VARIABLE = re.compile(r"(?:MCP_ENDPOINT|XIAOZHI_URL)(?:_(\d+))?")
+
+
+class Variables(NamedTuple):
+    environment: Table
+    dotenv: Table
+
+    def get(self, name: str) -> str:
+        return self.environment.get(name) or self.dotenv.get(name.upper(), "")
+
+
+@dataclasses.dataclass(frozen=True, eq=False)
 class Config:
-    """Everything that bridge.ini, .env and the environment say, as read at one moment.
+    """Everything that bridge.ini, .env and the environment said at one moment."""
 
-    A file that cannot be parsed raises a Fault. A faulty section is listed in `problems` and left out, or stays as it
-    was in `earlier`. A first reading of [bridge], [panel] or [services] loses only its faulty keys.
-    """
+    home: str
+    variables: Variables
+    sections: Dict[str, Any]  # Those in force.
+    faults: List[ConfigFault]
+    secrets: Secrets
+    named_variables: FrozenSet[str]
+    # Each member's user and kinds of hook, by section. One that is out of force may still have a mailbox.
+    roster: Dict[str, Tuple[str, Words]]
+    # The endpoints that variables stand for. None if the file has its own, and variables do not count.
+    implied: Optional[Dict[str, Table]]
 
-    COMMON_VARIABLES = re.compile(
-        r"PATH|HOME|USER(NAME|PROFILE)?|(LOCAL)?APPDATA|TE?MP|TMPDIR|LANG|DISPLAY"
-        r"|SYSTEM(ROOT|DRIVE)|PROGRAM(FILES|DATA)|XDG_\w+_(HOME|DIRS?)"
-    )
-    ENDPOINT_VARIABLE = re.compile(r"(?:MCP_ENDPOINT|XIAOZHI_URL)(?:_(\d+))?")
+    @property
+    def data(self) -> str:
+        return os.path.join(self.home, "data")
 
-    def __init__(self, home: str, earlier: "Optional[Config]" = None, ini: Optional[Ini] = None) -> None:
-        self.home = home
-        self.data = os.path.join(home, "data")
-        self._dotenv, self.problems = parse_dotenv(read_config_file(home, ".env"))
-        self._ini = ini or Ini(read_config_file(home, "bridge.ini"))
-        self._used: Set[str] = set()  # The variables that the file names.
-        self._taken: Dict[Any, str] = {}  # Which section has each name, user, URL and token.
-        self._lacking: Dict[str, Tuple[str, Words]] = {}
-        for name, value in self._dotenv.items():
-            SECRETS.add_setting(name, value)
-        self.has_endpoint_sections = any(section.split()[0] == "endpoint" for section in self._ini.sections)
-        self.implied = self._implied_endpoints()
-        self.sections: Dict[str, Any] = {}
-        for section, written in self._written_sections().items():
-            self._load(section, written, earlier.sections if earlier else {})
-        if earlier and any(problem.kind == "unknown_section" for problem in self.problems):
-            self.sections = {**earlier.sections, **self.sections}  # A misspelt header is not a removal.
-        self.bridge: Settings = self.sections["bridge"]
-        self.panel: PanelSettings = self.sections["panel"]
-        self.services: Services = self.sections["services"]
-        self.endpoints = self._all(Endpoint)
-        self.agents = self._all(Agent)
-        self.servers = self._all(Server)
-        self.declared = self._all(Declared)
-        self.members: List[Member] = [*self.endpoints, *self.agents]
-        # Each member's user and kinds of hook, by section. One that only lacks a variable still has a mailbox.
-        self.roster = {m.section: (m.user, tuple(kind for kind in HOOKS if getattr(m, kind))) for m in self.members}
-        for section, entry in self._lacking.items():
-            self.roster.setdefault(section, entry)
-        self.language = self.bridge.language or system_language()
-        del self._ini, self._taken
+    @property
+    def bridge(self) -> Settings:
+        return cast(Settings, self.sections["bridge"])
+
+    @property
+    def panel(self) -> PanelSettings:
+        return cast(PanelSettings, self.sections["panel"])
+
+    @property
+    def services(self) -> Services:
+        return cast(Services, self.sections["services"])
+
+    def all(self, kind: Type[T]) -> List[T]:
+        return [section for section in self.sections.values() if isinstance(section, kind)]
 
     def path(self, path: str) -> str:
         return os.path.normpath(os.path.join(self.home, os.path.expanduser(path)))
 
-    def variable(self, name: str) -> str:
-        return os.environ.get(name) or self._dotenv.get(name.upper(), "")
-
-    def access(self) -> Json:
-        """What a caller inherits from [bridge]."""
-        return {field.name: getattr(self.sections["bridge"], field.name) for field in dataclasses.fields(Access)}
+    def member(self, user: str, tools: Words = ()) -> Member:
+        """The endpoint or agent that has this user; else the owner, or an agent that has no section."""
+        for member in self.all(Member):
+            if fold(user) == fold(member.user):
+                return dataclasses.replace(member, tools=member.tools + tools)
+        if fold(user) == ADMIN:
+            return Member(section=ADMIN, name=ADMIN, user=ADMIN, **inherited(self.bridge))
+        return Agent(section="agent " + user, name=user, user=user, tools=tools, **inherited(self.bridge))
 
     def child_env(self, given: Optional[Table] = None) -> Table:
         """Our environment without anything that may be a secret, plus what this child is given."""
-        env = {name: value for name, value in os.environ.items() if not self._is_private(name, value)}
+        env = {name: value for name, value in self.variables.environment.items() if not self._is_private(name, value)}
         return {**env, **{name.upper() if WINDOWS else name: value for name, value in (given or {}).items()}}
 
     def _is_private(self, name: str, value: str) -> bool:
-        if self.COMMON_VARIABLES.fullmatch(name):
+        if COMMON_VARIABLE.fullmatch(name):
             return False
-        is_ours = name in self._used or self.ENDPOINT_VARIABLE.fullmatch(name) or MALLOC_TUNING.get(name) == value
-        holds_secret = re.search(r"://[^/\s]*@", value) or SECRETS.hide(value) != value
-        return bool(is_ours or holds_secret or Secrets.NAME.search(name))
+        is_ours = name in self.named_variables or ENDPOINT_VARIABLE.fullmatch(name) or MALLOC_TUNING.get(name) == value
+        holds_secret = re.search(r"://[^/\s]*@", value) or self.secrets.hide(value) != value
+        return bool(is_ours or holds_secret or SECRET_NAME.search(name))
 
-    def _all(self, kind: Type[T]) -> List[T]:
-        return [section for section in self.sections.values() if isinstance(section, kind)]
 
-    def _implied_endpoints(self) -> Dict[str, Table]:
-        """The sections that MCP_ENDPOINT and XIAOZHI_URL stand for when bridge.ini has no endpoint."""
-        if self.has_endpoint_sections:
-            return {}
-        sections, seen = {}, {""}
-        for name in sorted({*os.environ, *self._dotenv}):
-            match = self.ENDPOINT_VARIABLE.fullmatch(name)
-            if match and self.variable(name) not in seen:
-                seen.add(self.variable(name))
-                section = "endpoint xiaozhi" + (f"-{match.group(1)}" if match.group(1) else "")
-                sections[section + "-b" if section in sections else section] = {"url": f"${{{name}}}"}
-        return sections
+def inherited(settings: Settings) -> Json:
+    return {key: getattr(settings, key) for key in Access.__annotations__}
 
-    def _written_sections(self) -> Dict[str, Table]:
-        """The keys of every section, with those that variables stand for."""
-        written = {**{kind: {} for kind in SINGLE_SECTIONS}, **self._ini.sections, **self.implied}
-        for (section, key), name in SET_BY_VARIABLE.items():
-            if self.variable(name) and not written[section].get(key):
-                written[section] = {**written[section], key: f"${{{name}}}"}
-        home_assistant = self._dotenv.get("HA_MCP_URL")  # As in xiaozhi-mini's .env, unless it is still the example.
-        is_spoken_for = "HA_MCP_URL" in self._ini.text() or self._ini.find("upstream", "ha")
-        if home_assistant and "REPLACE_WITH" not in home_assistant and not is_spoken_for:
-            written["upstream ha"] = {"url": "${HA_MCP_URL}"}
-        return written
 
-    def _report(self, section: str, key: str, cause: Text, kind: str) -> None:
+def keys_of(shape: Any) -> "Dict[str, dataclasses.Field[Any]]":
+    return {field.name: field for field in dataclasses.fields(shape) if field.name not in ("section", "name")}
+
+
+def shape_of(section: str) -> Any:
+    kind, _, name = section.partition(" ")
+    return (NAMED_SECTIONS if name else SINGLE_SECTIONS).get(kind)
+
+
+def read_config(home: str, earlier: Optional[Config] = None, ini: Optional[Ini] = None) -> Config:
+    """With no earlier config to fall back on, a line that cannot be read is the end of it."""
+    ini = ini or Ini(read_config_file(home, "bridge.ini"))
+    if ini.faults and not earlier:
+        raise ini.faults[0]
+    return ConfigReader(ini, read_config_file(home, ".env"), dict(os.environ), earlier).read(home)
+
+
+def load_config(home: str) -> Config:
+    return adopt(read_config(home))
+
+
+def adopt(config: Config) -> Config:
+    """Have this process speak, hide and log as a config says."""
+    Text.language = config.bridge.language or system_language()
+    SECRETS.learn(config.secrets)
+    log.max_bytes = config.bridge.log_bytes
+    return config
+
+
+# The ways in which people write a choice.
+SPELLINGS = {"http": "streamable[-_]?http", "zh": "zh[-_].*|中文", "en": "en[-_].*"}
+
+
+def read_value(field: "dataclasses.Field[Any]", text: str) -> Any:
+    if field.type is bool:
+        if text.lower() not in configparser.RawConfigParser.BOOLEAN_STATES:
+            raise Fault("must be yes or no.", "只能是 yes 或 no。")
+        return configparser.RawConfigParser.BOOLEAN_STATES[text.lower()]
+    if field.type in (int, float):
+        low, high = field.metadata["range"]
+        with contextlib.suppress(ValueError):
+            if low <= float(text) <= high and (field.type is float or float(text).is_integer()):
+                return cast(Any, field.type)(float(text))
+        raise Fault(f"must be a number from {low} to {high}.", f"必须是 {low} 到 {high} 之间的数字。")
+    if field.name == "accept_from":
+        return split_words(text, "[,，、]")  # Users' names may have spaces.
+    words, choices = split_words(text) if field.type == Words else (text,), field.metadata.get("choices")
+    if choices:
+        words = tuple(map(str.lower, words))
+        for meant, spelling in SPELLINGS.items():
+            words = tuple(meant if re.fullmatch(spelling, word) else word for word in words)
+        if not set(words) <= set(choices):
+            raise Fault(f"must be among: {', '.join(choices)}.", f"只能是：{'、'.join(choices)}。")
+    return words if field.type == Words else words[0]
+
+
+def check_value(shape: Any, key: str, value: Any) -> Any:
+    if key == "user":
+        return check_user(value)
+    if shape is Endpoint and key == "url":
+        return check_endpoint_url(value)
+    if shape is Services and value.lower() == "off":
+        return ""
+    if shape is Services or key in ("url", "webhook"):
+        check_url(value, "http", "https")
+    try:
+        if key == "listen":
+            PanelSettings(value).address()
+        elif key == "allow":
+            return tuple(str(ipaddress.ip_network(network, strict=False)) for network in value)
+    except ValueError:
+        example = "127.0.0.1:37246" if key == "listen" else "192.168.1.0/24"
+        raise Fault(f"write it like {example}.", f"请写成 {example} 这样的形式。") from None
+    return value
+
+
+def flaws_of(built: Any) -> Iterator[Tuple[str, Text]]:
+    """What is wrong with a section whose keys are each good, and the key to blame."""
+    if isinstance(built, Endpoint) and not built.url:
+        yield "url", Text("url is missing.", "缺少 url。")
+    if isinstance(built, Server):
+        if bool(built.command) == bool(built.url) or (built.url and built.type == "stdio"):
+            yield "", Text("needs either command or url.", "command 和 url 必须二选一。")
+        for key in (f"header.{name}" for name, value in built.header.items() if not is_plain_header(name, value)):
+            en, zh = "must be plain ASCII. It may have an invisible character.", "只能含 ASCII 字符。"
+            yield key, Text(f"{key} {en}", f"{key} {zh}请检查是否还是示例文字，或有看不见的字符。")
+    if isinstance(built, Declared):
+        if not built.command or set(PLACEHOLDER.findall(built.command[0])) & set(built.arg):
+            yield "command", Text("command must start with a fixed program.", "command 必须以固定的程序开头。")
+        for name in built.arg:
+            if name not in PLACEHOLDER.findall(" ".join(built.command)):
+                yield "arg." + name, Text(f"command has no {{{name}}}.", f"command 里没有 {{{name}}}。")
+        for word in built.command:
+            if PLACEHOLDER.fullmatch(word) and word[1:-1] not in built.arg:
+                yield "command", Text(f"{word} needs arg.{word[1:-1]}.", f"{word} 缺少 arg.{word[1:-1]}。")
+
+
+def claims_of(built: Any) -> Set[Tuple[str, Any]]:
+    """What no two sections may share, by key."""
+    claims = {
+        "name": getattr(built, "name", "") and (type(built), fold(built.name)),
+        "user": fold(getattr(built, "user", "")),
+        "url": isinstance(built, Endpoint) and built.url and url_identity(built.url),
+        "token": getattr(built, "token", ""),
+    }
+    return {(key, claim) for key, claim in claims.items() if claim}
+
+
+def groups_meant(texts: Iterable[str]) -> Words:
+    """The groups that a faulty `disable` may name. If there is no telling, that is all of them."""
+    words = [word for text in texts for word in split_words(re.split("[#;]", text.lower())[0])]
+    groups = tuple(closest(word, GROUPS) for word in words)
+    return groups if all(groups) else GROUPS
+
+
+class ConfigReader:
+    """Makes one Config: sorts each line under the section that it was meant for, and then builds the sections."""
+
+    def __init__(self, ini: Ini, dotenv: str, environment: Table, earlier: Optional[Config]) -> None:
+        values, faults = parse_dotenv(dotenv)
+        self._ini = ini
+        self._variables = Variables(environment, values)
+        self._earlier = earlier.sections if earlier else {}
+        self._faults = [*faults, *ini.faults]
+        self._secrets = Secrets()
+        self._named_variables: Set[str] = set()
+        self._written: Dict[str, Table] = {kind: {} for kind in SINGLE_SECTIONS}
+        # By section and key, what stands on each line that is faulty. The key is "" if the line means nothing.
+        self._faulty: Dict[str, Dict[str, List[str]]] = collections.defaultdict(lambda: collections.defaultdict(list))
+
+    def read(self, home: str) -> Config:
+        for name, value in self._variables.dotenv.items():
+            self._secrets.add_setting(name, value, is_private=True)
+        for name in ("http_proxy", "https_proxy", "HTTP_PROXY", "HTTPS_PROXY"):
+            self._secrets.add_setting("", "http://" + self._variables.get(name).rpartition("://")[2])
+        for header in {"": {}, **self._ini.sections}:
+            self._sort_lines(header)
+        implied = self._add_implied()
+        drafts: Json = {}
+        for section in self._written:
+            drafts[section] = self._build(section, drafts.get("bridge"))
+        sections = self._settle_claims({section: built for section, built in drafts.items() if self._may_stand(built)})
+        roster = {}
+        for section, member in drafts.items():
+            is_waiting = "url" in self._faulty[section] and not self._faulty[section].keys() & {"", "user"}
+            if isinstance(member, Member) and (section in sections or is_waiting):
+                hooks = tuple(kind for kind in HOOKS if self._written[section].get(kind))
+                roster[section] = sections.get(section, member).user, hooks
+        names = (getattr(built, key, "") for built in drafts.values() for key in ("name", "user"))
+        self._secrets.names = frozenset(name for name in names if name and not RANDOM_LOOKING.search(name))
+        self._faults.sort(key=lambda fault: [int(line) for line in re.findall(r"^\S+ line (\d+)", fault.text.en)])
+        named = frozenset(self._named_variables)
+        return Config(home, self._variables, sections, self._faults, self._secrets, named, roster, implied)
+
+    def _report(self, section: str, key: str, reason: Text, cause: Cause = Cause.OTHER) -> None:
         lines = self._ini.places.get(section, {})
         place = place_in("bridge.ini" if lines else ".env", lines.get(key) or lines.get("", 0), one_line(section, 70))
         if key not in lines and (section, key) in SET_BY_VARIABLE:
             place = place_in(SET_BY_VARIABLE[section, key], 0)
-        self.problems.append(Problem(place, cause, key, kind))
+        self._faults.append(ConfigFault(place, reason, cause, key))
 
-    def _load(self, section: str, written: Table, earlier: Mapping[str, Any]) -> None:
-        kind, _, name = section.partition(" ")
-        shape = (NAMED_SECTIONS if name else SINGLE_SECTIONS).get(kind)
-        if shape is None:
-            choices = [*SINGLE_SECTIONS, *(f"{known} {name or 'NAME'}" for known in NAMED_SECTIONS)]
-            cause = Text("unknown section.", "未知的段。") + nearest(section, choices)
-            self._report(section, "", cause, "unknown_section")
-            return
-        before = len(self.problems)
-        built = self._build(section, shape, written)
-        problems = self._faults_since(before)
-        if not problems:
-            self.sections[section] = built
-        elif section in earlier:
-            kept = earlier[section]
-            if not isinstance(kept, Endpoint) or self._taken.setdefault(url_identity(kept.url), section) == section:
-                self.sections[section] = kept
-        elif not name:
-            self.sections[section] = built
-        elif isinstance(built, Member) and all(p.kind == "unset" and p.key != "user" for p in problems):
-            self._lacking[section] = built.user, tuple(kind for kind in HOOKS if written.get(kind))
-
-    def _faults_since(self, count: int) -> List[Problem]:
-        """A key that belongs elsewhere is reported, but is no reason to lose the section that it landed in."""
-        return [problem for problem in self.problems[count:] if problem.kind != "misplaced"]
-
-    def _build(self, section: str, shape: Any, written: Table) -> Any:
-        """A section from its good keys. What is wrong with it is reported."""
-        name, before = section.partition(" ")[2], len(self.problems)
-        values: Json = {"section": section, "name": name} if name else {}
-        if issubclass(shape, Member):
-            values.update(self.access(), user=name)
+    def _sort_lines(self, header: str) -> None:
+        written, spoiled = self._ini.sections.get(header, {}), self._ini.spoiled.get(header, [])
+        section = header if shape_of(header) and NOT_UTF8 not in header else self._section_meant(header, written)
+        if section:
+            self._written.setdefault(section, {})
+        if section != header:  # Under a doubtful header, only what takes something away is believed.
+            believed = ("disable", "enabled", "tools" if shape_of(section) is Endpoint else "")
+            spoiled = [
+                ("", ""),
+                *spoiled,
+                *(line for line in written.items() if line[0] not in believed or not section),
+            ]
+            written = {key: text for key, text in written.items() if section and key in believed}
         for key, text in written.items():
+            if key.partition(".")[0] not in keys_of(shape_of(section)):
+                self._report(
+                    header, key, Text(f"{clip(key, 24)}: ", f"{clip(key, 24)}：") + self._stray(section, key, text)
+                )
+            elif key in self._written[section]:
+                self._faulty[section][key].append(text)
+            else:
+                self._written[section][key] = text
+        for key, text in spoiled:
+            self._stray(section, key, text)
+
+    def _section_meant(self, header: str, written: Table) -> str:
+        """The section that an unknown header is a slip for, if any is near."""
+        kind, _, name = header.lstrip("?").lower().partition(" ")
+        kind, name = closest(kind, [*SINGLE_SECTIONS, *NAMED_SECTIONS]), header.partition(" ")[2]
+        if header and header[0] != "?" and NOT_UTF8 not in header:  # Those have been reported.
+            choices = [*SINGLE_SECTIONS, *(f"{known} {name or 'NAME'}" for known in NAMED_SECTIONS)]
+            self._report(header, "", Text("unknown section.", "未知的段。") + did_you_mean(header, choices))
+        url = VARIABLE.sub(lambda match: self._variables.get(match.group(1)), unquoted(written.get("url", "")))
+        for section, built in self._earlier.items():
+            if isinstance(built, Endpoint) and built.url == url:
+                return section
+        return f"{kind} {name or '?'}" if kind in NAMED_SECTIONS else kind
+
+    def _stray(self, section: str, key: str, text: str) -> Text:
+        """Count a line that cannot be taken as it stands against the key that it was meant for. Gives the advice."""
+        known, (name, _, item) = keys_of(shape_of(section)) if section else {}, key.partition(".")
+        if name.endswith("_proxy"):
+            return Text("this belongs in .env.", "这一行应写在 .env 里。")
+        # A line that was added at the end of the file has landed in whichever section was last.
+        is_switch = text.lower() in configparser.RawConfigParser.BOOLEAN_STATES
+        if name in keys_of(Settings) and name not in known and not is_switch:
+            if name in ("disable", "files_root"):
+                self._faulty["bridge"][name].append(text)
+            return Text("this belongs under [bridge]. Move it there.", "这一行应写在 [bridge] 下面。")
+        self._faulty[section][closest(name, known)].append(text)
+        choices = [f"{f.name}.{item or 'NAME'}" if f.type == Table else f.name for f in known.values()]
+        return Text("unknown key.", "没有这个设置项。") + did_you_mean(key, choices)
+
+    def _add_implied(self) -> Optional[Dict[str, Table]]:
+        """Add all that variables stand for, and give the endpoints among it."""
+        for (section, key), name in SET_BY_VARIABLE.items():
+            if self._variables.get(name) and not self._written[section].get(key):
+                self._written[section][key] = f"${{{name}}}"
+        home_assistant = self._variables.dotenv.get("HA_MCP_URL", "REPLACE_WITH")  # As in xiaozhi-mini's example.
+        is_spoken_for = "HA_MCP_URL" in self._ini.text() or "upstreamha" in map(fold, self._written)
+        if home_assistant and "REPLACE_WITH" not in home_assistant and not is_spoken_for:
+            self._written["upstream ha"] = {"url": "${HA_MCP_URL}"}
+        if Endpoint in map(shape_of, self._written):
+            return None
+        endpoints, seen = {}, {""}
+        for name in sorted({*self._variables.environment, *self._variables.dotenv}):
+            match = ENDPOINT_VARIABLE.fullmatch(name)
+            if match and self._variables.get(name) not in seen:
+                seen.add(self._variables.get(name))
+                section = "endpoint xiaozhi" + (f"-{match.group(1)}" if match.group(1) else "")
+                endpoints[section + "-b" if section in endpoints else section] = {"url": f"${{{name}}}"}
+        self._written.update(endpoints)
+        return endpoints
+
+    def _build(self, section: str, settings: Optional[Settings]) -> Any:
+        shape, name, faulty = shape_of(section), section.partition(" ")[2], self._faulty[section]
+        values: Json = {"section": section, "name": name} if name else {}
+        if settings and issubclass(shape, Member):
+            values.update(inherited(settings), user=name)
+        for key, text in self._written[section].items():
             try:
                 self._read_key(shape, key, text, values)
             except Fault as fault:
-                cause = Text(f"{clip(key, 24)}: ", f"{clip(key, 24)}：") + fault.text
+                reason = Text(f"{clip(key, 24)}: ", f"{clip(key, 24)}：") + fault.text
                 if re.search(r"\s[#;]", text):
-                    cause += Text(" A comment needs a line of its own.", "注释要单独写一行。")
-                self._report(section, key, cause, fault.kind)
-        built = shape(**values)
-        if name and not self._faults_since(before):
-            try:
-                self._check_section(built)
-            except Fault as fault:
-                self._report(section, fault.key if isinstance(fault, Mistake) else "", fault.text, fault.kind)
-        return built
+                    reason += Text(" A comment needs a line of its own.", "注释要单独写一行。")
+                self._report(section, key, reason, fault.cause)
+                faulty[key.partition(".")[0]].append(text)
+        for key, reason in itertools.islice(flaws_of(shape(**values)), 0 if faulty else 1):
+            self._report(section, key, reason)
+            for blamed in [key.partition(".")[0]] if key else ["command", "url", "type"]:
+                faulty[blamed].append("")
+        for key, texts in faulty.items():
+            if key in keys_of(shape):
+                self._fall_back(section, key, texts, values)
+        if shape is Agent and faulty:
+            values["worker"] = NO_COMMAND  # It must not work in the wrong folder, or with the wrong key.
+        return shape(**values)
+
+    def _fall_back(self, section: str, key: str, texts: List[str], values: Json) -> None:
+        if key == "disable":
+            values[key] = (*values.get(key, ()), *groups_meant(texts))
+        elif key in WHEN_FAULTY:
+            values[key] = WHEN_FAULTY[key]
+        elif key in CONNECTION_KEYS and section in self._earlier:
+            values[key] = getattr(self._earlier[section], key)
+        elif key != "user":
+            values.pop(key, None)
+
+    def _may_stand(self, built: Any) -> bool:
+        """Whether a section is in force. A program is not started from a faulty one, but a running server runs on."""
+        section = getattr(built, "section", "")
+        faulty, is_new = self._faulty[section], section not in self._earlier
+        try:
+            if section:
+                check_name(built.name)
+            if isinstance(built, Member):
+                check_user(built.user)
+        except Fault as fault:
+            if not faulty:
+                self._report(section, "", fault.text)
+            faulty[""].append("")
+            return False
+        if faulty and (isinstance(built, Declared) or (is_new and (isinstance(built, Server) or "user" in faulty))):
+            return not section
+        return not any(flaws_of(built))
+
+    def _settle_claims(self, drafts: Json) -> Json:
+        """Of two sections that want one name, URL or token, the one that had it keeps it; or else the first."""
+        holders = {}
+        for section, built in drafts.items():
+            holders.update(dict.fromkeys(claims_of(built) & claims_of(self._earlier.get(section)), section))
+        sections = {}
+        for section, built in drafts.items():
+            for key, claim in sorted(claims_of(built), key=operator.itemgetter(0)):
+                other = holders.get((key, claim), section)
+                if other != section:
+                    reason = Text(f"[{other}] already has this {key}.", f"[{other}] 已经用了这个 {key}。")
+                    self._report(section, key, reason, Cause.EXISTS)
+                    before = self._earlier.get(section) if key in CONNECTION_KEYS else None
+                    if before or key == "token":
+                        built = dataclasses.replace(built, **{key: getattr(before, key, "")})
+            if all(holders.get(claim, section) == section for claim in claims_of(built)):
+                holders.update(dict.fromkeys(claims_of(built), section))
+                sections[section] = built
+        return sections
 
     def _expand(self, text: str) -> str:
         def value(match: "re.Match[str]") -> str:
             name = match.group(1)
-            self._used.add(name)
-            if not self.variable(name):
-                raise Fault(
-                    f"{name} is not set. Put {name}=... in .env.", f"{name} 未设置。请在 .env 里写 {name}=…。", "unset"
+            self._named_variables.add(name)
+            if not self._variables.get(name):
+                reason = Text(
+                    f"{name} is not set. Put {name}=... in .env.", f"{name} 未设置。请在 .env 里写 {name}=…。"
                 )
-            SECRETS.add_setting(name, self.variable(name))
-            return self.variable(name)
+                raise Fault(reason, cause=Cause.UNSET)
+            self._secrets.add_setting(name, self._variables.get(name), is_private=not COMMON_VARIABLE.fullmatch(name))
+            return self._variables.get(name)
 
         return VARIABLE.sub(value, text)
 
     def _read_key(self, shape: Any, key: str, text: str, values: Json) -> None:
-        fields = {field.name: field for field in dataclasses.fields(shape) if field.name not in ("section", "name")}
-        name, dot, item = key.partition(".")
-        field = fields.get(name)
-        if field is None or (field.type == Table) != bool(dot and item):
-            choices = [f"{f.name}.{item or 'NAME'}" if f.type == Table else f.name for f in fields.values()]
-            raise (
-                self._misplaced(shape, key)
-                or (Text("unknown key.", "没有这个设置项。") + nearest(key, choices)).fault()
-            )
+        name, _, item = key.partition(".")
+        field = keys_of(shape)[name]
+        if (field.type == Table) != bool(item):
+            right = f"{name}.NAME" if field.type == Table else name
+            raise Fault(Text("unknown key.", "没有这个设置项。") + suggestion(right))
         if field.type is Command:  # Split first, so that a variable with spaces in it stays one word.
             words = values[name] = tuple(map(self._expand, split_command(text)))
             for option, word in zip(("", *words), words):
-                if re.match(r"[\w-]+=", word):
-                    SECRETS.add_setting(*word.split("=", 1))
-                else:
-                    SECRETS.add_setting(option if option.startswith("-") else "", word)
+                self._secrets.add_setting(option if option.startswith("-") else "", word)
+                for label, value in re.findall(r"(?<![^=])([\w-]+)[=:](?=\s*(.+))", word[:MAX_SECRET]):
+                    self._secrets.add_setting(label, value, is_private=option in ("--header", "-H"))
             return
         text = self._expand(unquoted(text))
+        self._secrets.add_setting(
+            item if name != "describe" and name != "arg" else "", text, is_private=name == "header"
+        )
+        if name == "token":
+            self._secrets.add(text, is_secret=True)
         if field.type == Table:
             values.setdefault(name, {})[item] = text
-            if name in ("env", "header"):
-                SECRETS.add_setting(item, text)
         elif text or field.type == Words:
-            values[name] = self._check_value(shape, name, self._convert(field, text))
+            values[name] = check_value(shape, name, read_value(field, text))
 
-    @staticmethod
-    def _misplaced(shape: Any, key: str) -> Optional[Fault]:
-        """A line that was added at the end of the file, and so landed in whichever section was last."""
-        if key.endswith("_proxy"):
-            return Fault("this belongs in .env.", "这一行应写在 .env 里。", "misplaced")
-        if shape is not Settings and key in Settings.__annotations__:
-            return Fault("this belongs under [bridge]. Move it there.", "这一行应写在 [bridge] 下面。", "misplaced")
-        return None
 
-    @staticmethod
-    def _convert(field: "dataclasses.Field[Any]", text: str) -> Any:
-        choices = field.metadata.get("choices")
-        if field.type is bool:
-            if text.lower() not in configparser.RawConfigParser.BOOLEAN_STATES:
-                raise Fault("must be yes or no.", "只能是 yes 或 no。")
-            return configparser.RawConfigParser.BOOLEAN_STATES[text.lower()]
-        if field.type in (int, float):
-            low, high = field.metadata["range"]
-            with contextlib.suppress(ValueError):
-                if low <= float(text) <= high and (field.type is float or float(text).is_integer()):
-                    return int(float(text)) if field.type is int else float(text)
-            raise Fault(f"must be a number from {low} to {high}.", f"必须是 {low} 到 {high} 之间的数字。")
-        words = [text]
-        if field.type == Words:
-            separators = r"[,，、]" if field.name == "accept_from" else r"[,，、\s]"  # Users' names may have spaces.
-            words = [unquoted(word) for word in re.split(separators, text) if word.strip()]
-        if choices:
-            words = [word.lower() for word in words]
-            for spelling, meant in (("streamable[-_]?http", "http"), ("zh[-_].*|中文", "zh"), ("en[-_].*", "en")):
-                words = [meant if re.fullmatch(spelling, word) else word for word in words]
-            if not set(words) <= set(choices):
-                raise Fault(f"must be among: {', '.join(choices)}.", f"只能是：{'、'.join(choices)}。")
-        return tuple(words) if field.type == Words else words[0]
+# ======================================================================================================================
+# Config edits
+# ======================================================================================================================
+# An edit is made in a thread, under a lock that all processes share. It works on the words in the file, never on what
+# a faulty section fell back to, keeps every comment, and is refused whole if it would bring a new fault.
 
-    @staticmethod
-    def _check_value(shape: Any, key: str, value: Any) -> Any:
-        if key == "token":
-            SECRETS.add(value)
-        elif key == "user":
-            return check_user(value)
-        elif shape is Endpoint and key == "url":
-            value = check_endpoint_url(value)
-            SECRETS.add_url(value)
-        elif key in ("url", "webhook") or (shape is Services and value.lower() != "off"):
-            SECRETS.add_url(value)
-            check_url(value, "http", "https")
-        elif shape is Services:
-            return ""
-        try:
-            if key == "listen":
-                PanelSettings(value).address()
-            elif key == "allow":
-                return tuple(str(ipaddress.ip_network(network, strict=False)) for network in value)
-        except ValueError:
-            example = "127.0.0.1:37246" if key == "listen" else "192.168.1.0/24"
-            raise Fault(f"write it like {example}.", f"请写成 {example} 这样的形式。") from None
-        return value
 
-    def _check_section(self, built: Any) -> None:
-        check_name(built.name)
-        claims: List[Tuple[str, Any]] = [("name", (type(built), fold(built.name)))]
-        if isinstance(built, Member):
-            claims.append(("user", fold(check_user(built.user))))
-        if isinstance(built, Endpoint):
-            if not built.url:
-                raise Fault("url is missing.", "缺少 url。")
-            claims.append(("url", url_identity(built.url)))
-        elif isinstance(built, Agent) and built.token:
-            self._taken[("token", self.sections["panel"].token)] = "panel"
-            claims.append(("token", ("token", built.token)))
-        elif isinstance(built, Server):
-            if bool(built.command) == bool(built.url) or (built.url and built.type == "stdio"):
-                raise Fault("needs either command or url.", "command 和 url 必须二选一。")
-            for name, value in built.header.items():
-                if not is_plain_header(name, value):
-                    raise Mistake(
-                        "header." + name,
-                        f"header.{name} must be plain ASCII. It may have an invisible character.",
-                        f"header.{name} 只能含 ASCII 字符。请检查是否还是示例文字，或有看不见的字符。",
-                    )
-        elif isinstance(built, Declared):
-            self._check_declared(built)
-        for key, claim in claims:
-            if claim in self._taken:
-                other = self._taken[claim]
-                raise Mistake(key, f"[{other}] already has this {key}.", f"[{other}] 已经用了这个 {key}。", "exists")
-        self._taken.update((claim, built.section) for _, claim in claims)
-
-    @staticmethod
-    def _check_declared(tool: Declared) -> None:
-        if not tool.command or set(PLACEHOLDER.findall(tool.command[0])) & set(tool.arg):
-            raise Mistake("command", "command must start with a fixed program.", "command 必须以固定的程序开头。")
-        for name in tool.arg:
-            if name not in PLACEHOLDER.findall(" ".join(tool.command)):
-                raise Mistake("arg." + name, f"command has no {{{name}}}.", f"command 里没有 {{{name}}}。")
-        for word in tool.command:
-            if PLACEHOLDER.fullmatch(word) and word[1:-1] not in tool.arg:
-                raise Mistake("command", f"{word} needs arg.{word[1:-1]}.", f"{word} 缺少 arg.{word[1:-1]}。")
+def mistake_decides(section: str, name: str) -> Fault:
+    return Fault(
+        f"A variable or a mistake in [{section}] decides about {name}. Run doctor, and edit bridge.ini.",
+        f"[{section}] 里的变量或错误决定了 {name} 的开关。请运行 doctor，并编辑 bridge.ini。",
+    )
 
 
 class Editor:
-    """Changes to bridge.ini, made under a lock. Use `Editor.open`; a change that would spoil the file is refused."""
-
     def __init__(self, home: str) -> None:
         self.ini = Ini(read_config_file(home, "bridge.ini"))
-        self.config = Config(home, ini=self.ini)
-        self._causes = collections.Counter(problem.cause.en for problem in self.config.problems)
+        self.config = read_config(home, ini=self.ini)
+        self._reasons = collections.Counter(fault.reason.en for fault in self.config.faults)
 
     @classmethod
-    @contextlib.contextmanager
-    def open(cls, home: str) -> "Iterator[Editor]":
+    def edit(cls, home: str, change: "Callable[[Editor], T]") -> T:
         with contextlib.closing(FileLock(os.path.join(home, "data", "config.lock"))):
             editor = cls(home)
             before = editor.ini.text()
-            yield editor
+            outcome = change(editor)
             if editor.ini.text() != before:
                 editor.check()
                 write_atomically(os.path.join(home, "bridge.ini"), [editor.ini.text().encode("utf-8")])
+            return outcome
 
-    def check(self, excused: Words = ()) -> None:
-        """Raise the first problem that the changes since the last check have brought, unless its kind is excused."""
-        problems = Config(self.config.home, ini=self.ini).problems
-        causes = collections.Counter(problem.cause.en for problem in problems)
-        for problem in problems:
-            if causes[problem.cause.en] > self._causes[problem.cause.en] and problem.kind not in excused:
-                raise problem.cause.fault(problem.kind)
-        self._causes = causes
+    def check(self, excused: Optional[Cause] = None) -> Config:
+        """Raise the first fault that the changes since the last check have brought, unless its cause is excused."""
+        config = read_config(self.config.home, ini=self.ini)
+        reasons = collections.Counter(fault.reason.en for fault in config.faults)
+        for fault in config.faults:
+            if reasons[fault.reason.en] > self._reasons[fault.reason.en] and fault.cause is not excused:
+                raise Fault(fault.reason, cause=fault.cause)
+        self._reasons = reasons
+        return config
 
     def endpoint(self, name: str) -> str:
         """The section of an endpoint, by its name or its user."""
         self._write_implied()
-        by_user = [endpoint.section for endpoint in self.config.endpoints if fold(endpoint.user) == fold(name)]
-        section = self.ini.find("endpoint", name) or next(iter(by_user), None)
+        endpoints = self.config.all(Endpoint)
+        by_user = (endpoint.section for endpoint in endpoints if fold(endpoint.user) == fold(name))
+        section = self.ini.find("endpoint", name) or next(by_user, None)
         if section is None:
-            names = ", ".join(endpoint.name for endpoint in self.config.endpoints) or "-"
-            raise Fault(
-                f"No endpoint is named {name}. There are: {names}",
-                f"没有名为 {name} 的接入点。现有：{names}",
-                "missing",
-            )
+            names = ", ".join(endpoint.name for endpoint in endpoints) or "-"
+            words = Text(f"No endpoint is named {name}. There are: {names}", f"没有名为 {name} 的接入点。现有：{names}")
+            raise Fault(words, cause=Cause.MISSING)
         return section
 
     def _write_implied(self) -> None:
         """Endpoints from variables count only while there is no section, so the first edit gives each its own."""
-        for section, values in self.config.implied.items():
+        for section, values in (self.config.implied or {}).items():
             if section in self.config.sections:
                 self.ini.update(section, values)
-        self.config.implied = {}
 
     def _free_section(self, kind: str, name: str) -> str:
         name = check_name(name)
@@ -2025,7 +2399,7 @@ class Editor:
             raise Fault(
                 f"[{kind} {name}] already exists. To change it, use the panel or edit bridge.ini.",
                 f"[{kind} {name}] 已经存在。要修改请用面板，或编辑 bridge.ini。",
-                "exists",
+                Cause.EXISTS,
             )
         return f"{kind} {name}"
 
@@ -2055,17 +2429,16 @@ class Editor:
             self.ini.rename(section, renamed)
 
     def _rename_in_accept_from(self, section: str, user: str) -> None:
-        old = fold(self.config.sections[section].user) if section in self.config.sections else ""
-        for agent in self.config.agents:
+        old = fold(self.config.roster.get(section, [""])[0])
+        for agent in self.config.all(Agent):
             if old in map(fold, agent.accept_from):
                 names = [user if fold(name) == old else name for name in agent.accept_from]
                 self.ini.update(agent.section, {"accept_from": ", ".join(names)})
 
     def remove_endpoint(self, name: str) -> None:
         self.ini.remove(self.endpoint(name))
-        implied = list(Config(self.config.home, ini=self.ini).implied.values())
-        if implied:
-            variable = VARIABLE.findall(implied[0]["url"])[0]
+        for values in (self.check().implied or {}).values():
+            variable = VARIABLE.findall(values["url"])[0]
             raise Fault(
                 f"With no endpoint left, {variable} would supply one. Unset it, or take it out of .env, first.",
                 f"没有接入点时会改用 {variable}。请先从 .env 或环境变量里删掉它。",
@@ -2074,36 +2447,39 @@ class Editor:
     def remove_upstream(self, name: str) -> None:
         section = self.ini.find("upstream", name)
         if section is None:
-            raise Fault(f"bridge.ini has no [upstream {name}].", f"bridge.ini 里没有 [upstream {name}]。", "missing")
+            raise Fault(
+                f"bridge.ini has no [upstream {name}].", f"bridge.ini 里没有 [upstream {name}]。", Cause.MISSING
+            )
         self.ini.remove(section)
+        if section in self.check().sections:
+            raise Fault("HA_MCP_URL would supply it. Take that out of .env first.", "请先从 .env 里删掉 HA_MCP_URL。")
 
-    def switch_group(self, group: str, on: bool, endpoint: str = "") -> None:
+    def words(self, section: str, key: str, default: Words) -> Words:
+        written = self.ini.sections.get(section, {}).get(key)
+        return default if written is None else split_words(unquoted(written))
+
+    def switch_group(self, group: str, on: bool, endpoint: str) -> str:
         if group not in GROUPS:
             raise Fault(f"The groups are: {', '.join(GROUPS)}.", f"工具组有：{'、'.join(GROUPS)}。")
         section = self.endpoint(endpoint) if endpoint else "bridge"
-        access = self.config.sections.get(section, self.config.bridge)
         is_opt_in = group in OPT_IN_GROUPS
         for key, belongs in (("enable", on and is_opt_in), ("disable", not on and not is_opt_in)):
-            groups = getattr(access, key)
-            if belongs != (group in groups):
-                groups = [*groups, group] if belongs else [name for name in groups if name != group]
+            before = self.words(section, key, getattr(self.config.bridge, key) if endpoint else ())
+            others = [word for word in before if word.lower() != group]
+            if belongs != (len(others) < len(before)):
+                groups = ", ".join([*others, group] if belongs else others)
                 # An endpoint keeps even an empty key, which overrides the one in [bridge].
-                self.ini.update(section, {key: ", ".join(groups) if groups or endpoint else None})
-
-    def switch_tool(self, pattern: str, on: bool, endpoint: str) -> None:
-        """Let the last word of an endpoint's `tools` decide about one tool or upstream."""
-        section = self.endpoint(endpoint)
-        pattern = re.sub(r"[^\w*.-]", "?", pattern)
-        globs = [g for g in self.config.sections.get(section, Endpoint).tools if g.lstrip("-") != pattern]
-        if not on or globs != ["*"]:
-            globs.append(pattern if on else "-" + pattern)
-        self.ini.update(section, {"tools": ", ".join(globs)})
+                self.ini.update(section, {key: groups if groups or endpoint else None})
+        access = self.check().sections.get(section)
+        if access and access.allows(group) != on:
+            raise mistake_decides(section, group)
+        return section
 
     def import_json(self, text: str, language: str) -> Json:
         """Add what another program's JSON has. Gives the sections taken, notes on the rest, and how many we had."""
         taken, notes, known = [], [], 0
         for kind, name, entry in foreign_entries(parse_pasted_json(text)):
-            before = self.ini.text(), self.config.implied
+            before = self.ini.text()
             try:
                 if kind == "upstream":
                     notes += self._import_server(name, entry)
@@ -2113,18 +2489,20 @@ class Editor:
                     self.check()
                 taken.append(list(self.ini.sections)[-1])
             except Fault as fault:
-                self.ini, self.config.implied = Ini(before[0]), before[1]
+                self.ini = Ini(before)
                 label = f"{kind} {one_line(name, MAX_NAME)}".strip()
                 notes.append(Text(f"Skipped {label}: ", f"已跳过 {label}：") + fault.text)
-                known += 1 if fault.kind == "exists" else 0
+                known += fault.cause is Cause.EXISTS
         return {"taken": taken, "notes": notes, "known": known}
 
     def _import_server(self, name: str, entry: Json) -> List[Text]:
         values = server_values(entry)
         self.ini.update(self._free_section("upstream", name), values)
-        self.check(excused=("unset",))  # It is still taken, and starts as soon as .env has what it needs.
-        unset = dict.fromkeys(v for v in VARIABLE.findall(" ".join(values.values())) if not self.config.variable(v))
-        return [Text(f"{name} needs {v}=... in .env.", f"{name} 需要在 .env 里写 {v}=…。") for v in unset]
+        self.check(excused=Cause.UNSET)  # It is still taken, and starts as soon as .env has what it needs.
+        unset = [name for name in VARIABLE.findall(" ".join(values.values())) if not self.config.variables.get(name)]
+        return [
+            Text(f"{name} needs {v}=... in .env.", f"{name} 需要在 .env 里写 {v}=…。") for v in dict.fromkeys(unset)
+        ]
 
 
 MAX_IMPORTED = 500
@@ -2227,7 +2605,8 @@ def server_values(entry: Json) -> Table:
 # ======================================================================================================================
 # Network
 # ======================================================================================================================
-# Network and Http block, and so run in threads; `download` is the way to them from the loop.
+# Network and Http block, and so run in threads, any number at once; `download` is the way to them from the loop.
+# A failure before a request has left is `Unsent`. Once any of it may have left, it is `OutcomeUnknown`.
 
 USER_AGENT = f"xiaozhi-bridge/{__version__}"
 MAX_REDIRECTS = 5
@@ -2235,37 +2614,50 @@ Address = Union[ipaddress.IPv4Address, ipaddress.IPv6Address]
 
 
 class Backoff:
-    """How long to wait before trying a link or an upstream again."""
+    """How anything is tried again: ever later, and with a failure that goes on logged once, to spare the flash."""
 
     FREE_RETRIES = 3  # Something that works and drops is retried at once, but not for ever if it keeps dropping.
 
-    def __init__(self) -> None:
-        self.reset()
-
-    def reset(self) -> None:
+    def __init__(self, source: str = "", growth: int = 2, longest: float = math.inf) -> None:
+        self.fault: Optional[Fault] = None  # The last one, until all is well again.
+        self.source = source
+        self._growth = growth
+        self._longest = longest
         self._drops = self._failures = 0
 
     def delay(self, settings: Settings, worked_for: Optional[float] = None) -> float:
         if worked_for is not None:
             if worked_for >= settings.stable_after:
-                self.reset()
+                self._drops = self._failures = 0
             self._drops += 1
             if self._drops <= self.FREE_RETRIES:
                 return 0
         self._failures += 1
-        return jittered(min(settings.retry_max, settings.retry_min * 2 ** min(self._failures - 1, 30)))
+        delay = settings.retry_min * self._growth ** min(self._failures - 1, 30)
+        return jittered(min(delay, settings.retry_max, self._longest))
+
+    def report(self, error: BaseException, form: str = "{}") -> Fault:
+        fault = as_fault(error)
+        if not self.fault or self.fault.cause is not fault.cause:
+            log.note(self.source, form.format(fault.text.en))
+        self.fault = fault
+        return fault
+
+    async def insist(self, step: Callable[[], Awaitable[T]], settings: Settings, tries: float = math.inf) -> T:
+        while True:
+            try:
+                outcome = await step()
+                self.fault, self._failures = None, 0
+                return outcome
+            except Exception as error:
+                fault, tries = self.report(error), tries - 1
+            if not tries:
+                raise fault
+            await asyncio.sleep(self.delay(settings))
 
 
 def jittered(seconds: float) -> float:
     return seconds * (1 - os.urandom(1)[0] / 765)  # Up to a third less.
-
-
-class Unsent(Fault):
-    """A failure that provably came before the other side could act, so that trying again is safe."""
-
-
-class OutcomeUnknown(Fault):
-    """The request may have been acted on, so it is never sent again."""
 
 
 def parse_address(host: str) -> Optional[Address]:
@@ -2305,7 +2697,7 @@ def not_public(host: str) -> Unsent:
     return Unsent(
         f"{host} is not a public address. The owner can allow it with: enable lan",
         f"{host} 不是公网地址。主人可以用 enable lan 命令放行。",
-        "private",
+        Cause.PRIVATE,
     )
 
 
@@ -2313,7 +2705,9 @@ def connection_fault(error: BaseException, host: str) -> Unsent:
     """Why a connection could not be made, and what to do about it."""
     if isinstance(error, socket.gaierror):
         return Unsent(
-            f"DNS cannot find {host}. Check the network and the name.", f"DNS 找不到 {host}，请检查网络和域名。", "dns"
+            f"DNS cannot find {host}. Check the network and the name.",
+            f"DNS 找不到 {host}，请检查网络和域名。",
+            Cause.DNS,
         )
     if not isinstance(error, ssl.SSLError):
         cause = getattr(error, "strerror", None) or str(error) or type(error).__name__
@@ -2321,7 +2715,7 @@ def connection_fault(error: BaseException, host: str) -> Unsent:
         return Unsent(
             f"Cannot connect to {host}: {cause}. Check the address, and that it is running.",
             f"无法连接 {host}：{said}。请检查地址，以及对方是否在运行。",
-            "network",
+            Cause.NETWORK,
         )
     code, cause = getattr(error, "verify_code", 0), getattr(error, "verify_message", None) or error.reason
     if code in (9, 10):  # Not yet valid; expired.
@@ -2329,15 +2723,15 @@ def connection_fault(error: BaseException, host: str) -> Unsent:
         return Unsent(
             f"TLS: {cause}. This machine's clock says {now}; if that is wrong, set it (NTP).",
             f"TLS 证书不在有效期内。本机时间是 {now}，如果不对请校准时钟（NTP）。",
-            "clock",
+            Cause.CLOCK,
         )
     if code in (2, 18, 19, 20, 21):  # No chain to a root that we have.
         return Unsent(
             f"TLS: no trusted root for {host}. Install ca-certificates (OpenWrt: ca-bundle), or set ca_file.",
             f"TLS：没有能验证 {host} 的根证书。请安装 ca-certificates（OpenWrt 为 ca-bundle），或设置 ca_file。",
-            "tls_roots",
+            Cause.TLS_ROOTS,
         )
-    return Unsent(f"TLS with {host} failed: {cause}.", f"与 {host} 的 TLS 握手失败：{cause}。", "tls")
+    return Unsent(f"TLS with {host} failed: {cause}.", f"与 {host} 的 TLS 握手失败：{cause}。", Cause.TLS)
 
 
 def basic_credentials(url: SplitResult) -> str:
@@ -2366,7 +2760,7 @@ class Network:
         self.configure(config)
 
     def configure(self, config: Config) -> None:
-        self._config = config
+        self.config = config
         self._ca_file = config.bridge.ca_file and config.path(config.bridge.ca_file)
 
     def tls(self) -> ssl.SSLContext:
@@ -2382,7 +2776,7 @@ class Network:
                         context.load_verify_locations(self._ca_file)
                 except OSError as error:
                     raise Unsent(
-                        f"ca_file cannot be used: {error}", f"ca_file 无法使用：{error}", "tls_roots"
+                        f"ca_file cannot be used: {error}", f"ca_file 无法使用：{error}", Cause.TLS_ROOTS
                     ) from None
                 self._tls, self._roots = context, roots
             return self._tls
@@ -2394,28 +2788,27 @@ class Network:
         return folder if has_all and "SSL_CERT_FILE" not in os.environ else None
 
     def _setting(self, name: str) -> str:
-        return self._config.variable(name) or self._config.variable(name.upper())
+        return self.config.variables.get(name) or self.config.variables.get(name.upper())
+
+    def _is_excepted(self, host: str, port: int) -> bool:
+        """NO_PROXY names hosts, with their subdomains, and perhaps a port."""
+        names = [name.lstrip("*.") for name in split_words(self._setting("no_proxy").lower())]
+        return any(not name or f".{place}".endswith("." + name) for name in names for place in (host, f"{host}:{port}"))
 
     def proxy_for(self, url: SplitResult) -> Optional[SplitResult]:
         proxy = self._setting("https_proxy" if url.scheme in ("https", "wss") else "http_proxy")
         proxy = proxy or (self._setting("https_proxy") if url.scheme == "ws" else "")
         _, host, port = url_origin(url)
-        if not proxy or is_local_host(host):
-            return None
-        import urllib.request
-
-        exceptions = {"no": self._setting("no_proxy").replace("*.", ".")}
-        if cast(Any, urllib.request).proxy_bypass_environment(f"{host}:{port}", exceptions):
+        if not proxy or is_local_host(host) or self._is_excepted(host, port):
             return None
         proxy = proxy if "://" in proxy else "http://" + proxy
-        SECRETS.add_url(proxy)
         try:
             return check_url(proxy, "http")
         except Fault:
             raise Unsent(
                 "The proxy must be an HTTP one, such as HTTPS_PROXY=http://127.0.0.1:7890.",
                 "只支持 HTTP 代理，例如 HTTPS_PROXY=http://127.0.0.1:7890。",
-                "proxy",
+                Cause.PROXY,
             ) from None
 
     def connect(self, url: SplitResult, timeout: float, guarded: bool = False) -> socket.socket:
@@ -2432,14 +2825,14 @@ class Network:
                 if not all(is_public(ipaddress.ip_address(entry[4][0]), from_dns=True) for entry in judged):
                     raise not_public(host)
             except Unsent as fault:
-                if fault.kind != "dns":
+                if fault.cause is not Cause.DNS:
                     raise
         try:
             sock = self.dial(*url_origin(proxy)[1:], timeout, False)
             return sock if scheme == "http" else self._tunnel(sock, proxy, url)
         except (Unsent, OSError) as error:
             cause = as_fault(error).text
-            raise Unsent(f"The proxy failed. {cause.en}", f"代理出错。{cause.zh}", "proxy") from None
+            raise Unsent(f"The proxy failed. {cause.en}", f"代理出错。{cause.zh}", Cause.PROXY) from None
 
     @staticmethod
     def resolve(host: str, port: int, guarded: bool) -> List[Any]:
@@ -2511,7 +2904,7 @@ def listen_on(host: str, port: int) -> socket.socket:
     return sock
 
 
-class Tether:
+class Interrupter:
     """Lets the loop cut off the request that a thread is blocked in."""
 
     def __init__(self) -> None:
@@ -2523,7 +2916,7 @@ class Tether:
         with self._lock:
             self._sock = sock
         if sock and self.is_cut:
-            raise CANCELLED.fault()
+            raise Fault(CANCELLED)
 
     def hurry(self, seconds: float) -> None:
         if self._sock:
@@ -2616,7 +3009,13 @@ class Http:
 
     @contextlib.contextmanager
     def _exchange(
-        self, method: str, url: SplitResult, headers: Table, body: Optional[bytes], timeout: float, tether: Tether
+        self,
+        method: str,
+        url: SplitResult,
+        headers: Table,
+        body: Optional[bytes],
+        timeout: float,
+        interrupter: Interrupter,
     ) -> "Iterator[http.client.HTTPResponse]":
         import http.client
 
@@ -2636,7 +3035,7 @@ class Http:
         connection = (self._reusable(url) if at_home else None) or self._connect(url, timeout)
         keep = False
         try:
-            tether.hold(connection.sock)
+            interrupter.hold(connection.sock)
             connection.sock.settimeout(timeout)
             connection.request(method, path, body, {name.title(): value for name, value in headers.items()})
             with connection.getresponse() as response:
@@ -2648,24 +3047,26 @@ class Http:
                 yield response
                 keep = at_home and (response.isclosed() or response.length == 0) and not response.will_close
         except (OSError, http.client.HTTPException) as error:
-            cause = one_line(str(error) or type(error).__name__, 100)
+            cause = diagnostic(str(error) or type(error).__name__, 100)
             raise OutcomeUnknown(
                 f"The connection to {host} broke: {cause}.", f"与 {host} 的连接中断：{cause}。"
             ) from None
         finally:
-            tether.hold(None)
-            if keep and not (self._closed or tether.is_cut) and len(self._idle[url_origin(url)]) < self.MAX_IDLE:
+            interrupter.hold(None)
+            if keep and not (self._closed or interrupter.is_cut) and len(self._idle[url_origin(url)]) < self.MAX_IDLE:
                 self._idle[url_origin(url)].append((time.monotonic(), connection))
             else:
                 connection.close()
 
     @contextlib.contextmanager
     def request(
-        self, method: str, url: str, headers: Table, body: Optional[bytes], timeout: float, tether: Tether
+        self, method: str, url: str, headers: Table, body: Optional[bytes], timeout: float, interrupter: Interrupter
     ) -> "Iterator[http.client.HTTPResponse]":
         """The response after redirects. Its `url` says where it came from."""
         for _ in range(MAX_REDIRECTS + 1):
-            with self._exchange(method, check_url(url, "http", "https"), headers, body, timeout, tether) as response:
+            with self._exchange(
+                method, check_url(url, "http", "https"), headers, body, timeout, interrupter
+            ) as response:
                 location = response.getheader("Location")
                 # After a 302 or 303 our POST may have been acted on, and what comes next must not hide that.
                 is_final = self._trusted and method == "POST" and response.status in (302, 303)
@@ -2743,17 +3144,17 @@ async def download(
     site: Http, method: str = "GET", headers: Optional[Table] = None, body: Optional[bytes] = None, timeout: float = 15
 ) -> Download:
     """One request, bounded in size and in total time however the server behaves."""
-    tether = Tether()
+    interrupter = Interrupter()
 
     def fetch() -> Download:
-        with site.request(method, site.url, headers or {}, body, timeout, tether) as response:
+        with site.request(method, site.url, headers or {}, body, timeout, interrupter) as response:
             data, complete = read_body(response, MAX_DOWNLOAD)
         return Download(response.status, response.headers, data[:MAX_DOWNLOAD], complete)
 
     try:
         return await within(timeout, in_thread(fetch))
     finally:
-        tether.cut()
+        interrupter.cut()
         site.close()
 
 
@@ -2810,6 +3211,8 @@ class EventStream:
 # ======================================================================================================================
 # WebSocket
 # ======================================================================================================================
+# The codec touches no socket: bytes go in, and messages or a FrameError come out. A WebSocket is open, then closing,
+# from when either side begins to end it; from then on nothing is sent and no message is passed on. All on the loop.
 
 CONTINUATION, TEXT, BINARY, CLOSE, PING, PONG = 0, 1, 2, 8, 9, 10  # RFC 6455, 5.2
 NORMAL_CLOSURE, PROTOCOL_ERROR, NO_STATUS, ABNORMAL_CLOSURE = 1000, 1002, 1005, 1006  # 7.4.1
@@ -2922,10 +3325,12 @@ def check_handshake(head: bytes, key: bytes) -> None:
     first, *lines = head.decode("latin-1").split("\r\n")
     status = (first.split() + ["", ""])[1]
     if status in ("400", "401", "403"):
-        raise Fault(f"The token was refused (HTTP {status}).", f"令牌被拒绝（HTTP {status}）。", "token")
+        raise Fault(f"The token was refused (HTTP {status}).", f"令牌被拒绝（HTTP {status}）。", Cause.TOKEN)
     if status != "101":
-        first = one_line(first, 60)
-        raise Fault(f"The server answered {first}, not a WebSocket.", f"服务器返回 {first}，不是 WebSocket。", "server")
+        first = diagnostic(first, 60)
+        raise Fault(
+            f"The server answered {first}, not a WebSocket.", f"服务器返回 {first}，不是 WebSocket。", Cause.SERVER
+        )
     headers = {name.lower(): value.strip() for name, _, value in (line.partition(":") for line in lines)}
     if (
         headers.get("upgrade", "").lower() != "websocket"
@@ -2934,7 +3339,7 @@ def check_handshake(head: bytes, key: bytes) -> None:
         or headers.get("sec-websocket-extensions")
         or headers.get("sec-websocket-protocol")
     ):
-        raise Fault("The server's WebSocket handshake is wrong.", "服务器的 WebSocket 握手不正确。", "server")
+        raise Fault("The server's WebSocket handshake is wrong.", "服务器的 WebSocket 握手不正确。", Cause.SERVER)
 
 
 class PouringReader(asyncio.StreamReader):
@@ -2970,14 +3375,15 @@ class WebSocket:
     def __init__(self, reader: PouringReader, transport: asyncio.Transport) -> None:
         self.largest_sent = 0
         self.closing = False
-        self.on_closing: Callable[[], object] = lambda: None  # From then on, nothing more is sent.
         self.closed_by_us = False  # We began the closing handshake, with no fault on either side.
         self._reader = reader
         self._transport = transport
         self._decoder = FrameDecoder()
-        self._out = Batch(self._write)
+        self._out = WriteBatch(self._write)
         self._closed: Optional[Closed] = None
-        self._pong = Flag()
+        self._pongs = 0
+        self._changed = Signal()
+        self._on_closing: Callable[[], object] = lambda: None
         self._abort_timer: Optional[asyncio.TimerHandle] = None
         self._why = "connection lost"
 
@@ -2992,15 +3398,14 @@ class WebSocket:
             raise Fault(
                 f"{host} hung up during the handshake. Check the port, and whether it is ws:// or wss://.",
                 f"{host} 在握手时断开了连接。请检查端口，以及应该用 ws:// 还是 wss://。",
-                "server",
+                Cause.SERVER,
             ) from None
         except (OSError, UnicodeError) as error:
             raise connection_fault(error, host) from None
 
     @classmethod
     async def _open(cls, url: SplitResult, sock: socket.socket, tls: Optional[ssl.SSLContext]) -> "WebSocket":
-        if tls:  # asyncio keeps a buffer of this size for each connection, by default 256 KB. A TLS record is 16 KB.
-            cast(Any, asyncio).sslproto.SSLProtocol.max_size = 17 * KB
+        limit_tls_buffers()
         reader = PouringReader()
         transport, _ = await asyncio.get_running_loop().create_connection(
             lambda: asyncio.StreamReaderProtocol(reader),
@@ -3041,9 +3446,9 @@ class WebSocket:
     async def ping(self, timeout: float) -> bool:
         """Whether the peer answers. If not, the connection is ended."""
         if not self.closing:
-            self._pong.clear()
+            pongs = self._pongs
             self.send(os.urandom(4), PING)
-            if not await self._pong.wait(timeout):
+            if not await self._changed.until(lambda: self._pongs > pongs or self.closing, timeout):
                 self.abort("no answer to ping")
         return not self.closing
 
@@ -3055,25 +3460,29 @@ class WebSocket:
         """After the closing handshake the server drops TCP (7.1.1), or soon we do."""
         if not self.closing:
             self.send(b"" if code == NO_STATUS else code.to_bytes(2, "big"), CLOSE)
-            self.closing = True
             self._out.flush()
-            self.on_closing()
+            self._begin_closing()
             self._abort_timer = asyncio.get_running_loop().call_later(self.CLOSE_SECONDS, self.abort, "no close frame")
+
+    def _begin_closing(self) -> None:
+        self.closing = True
+        self._changed.fire()
+        self._on_closing()
 
     def abort(self, why: str) -> None:
         self._why = why
-        self.closing = True
-        self._pong.set()  # No one need wait for it any longer.
-        self.on_closing()
+        self._begin_closing()
         with contextlib.suppress(AttributeError):  # A TLS transport that has already lost its connection.
             self._transport.abort()
 
-    async def serve(self, on_message: Callable[[Any], object]) -> Closed:
+    async def serve(
+        self, on_message: Callable[[Any], object], on_closing: Callable[[], object] = lambda: None
+    ) -> Closed:
         """Give each message, a str or bytes, to `on_message` until the connection ends, and say how it ended."""
-        self._on_message = on_message
+        self._on_message, self._on_closing = on_message, on_closing
         try:
             with contextlib.suppress(OSError):
-                await self._reader.pour(functools.partial(Batch.handle, self._on_data))
+                await self._reader.pour(functools.partial(WriteBatch.handle, self._on_data))
             return self._closed or Closed(ABNORMAL_CLOSURE, self._why, False)
         finally:
             if self._abort_timer:
@@ -3091,7 +3500,8 @@ class WebSocket:
                 elif opcode == PING:
                     self.send(content, PONG)
                 elif opcode == PONG:
-                    self._pong.set()
+                    self._pongs += 1
+                    self._changed.fire()
                 else:
                     self._closed = content
                     break
@@ -3135,7 +3545,7 @@ def loosely(word: Any) -> str:
 def read_number(value: Any) -> Union[int, float]:
     if type(value) not in (str, int, float):
         raise ValueError
-    text = fold(str(value)) if len(str(value).split()) == 1 else ""
+    text = str(value).strip().replace("．", ".").replace("－", "-")
     if re.fullmatch(r"[-+]?\d{1,400}", text):  # Not by way of a float, which would round a long id.
         return int(text)
     number = float(text)
@@ -3160,13 +3570,20 @@ def read_structure(value: Any) -> Any:
 
 
 def read_list(value: Any) -> List[Any]:
-    value = read_structure(value)
+    is_prose = isinstance(value, str) and not re.match(r"""\s*[\[{]\s*[-\d"'\[\]{}tfn]""", value)  # As in: [重要] …
+    value = value if is_prose else read_structure(value)
     return value if isinstance(value, list) else [value]
+
+
+def read_string(value: Any) -> str:
+    if isinstance(value, list) and len(value) == 1 and isinstance(value[0], str):
+        return value[0]
+    return value if isinstance(value, str) else to_json(value)
 
 
 # How a value of another type is read as each type. A reader may raise ValueError, or give what still does not fit.
 READERS: Dict[str, Callable[[Any], Any]] = {
-    "string": lambda value: value if isinstance(value, str) else to_json(value),
+    "string": read_string,
     "integer": read_number,
     "number": read_number,
     "boolean": lambda value: TRUTHS.get(loosely(value), value),
@@ -3176,7 +3593,7 @@ READERS: Dict[str, Callable[[Any], Any]] = {
 }
 
 
-FOLLOWED = "\ud800followed"  # Our own keyword, which no valid JSON text can have.
+FOLLOWED, UNLISTED = "\ud800followed", "\ud800unlisted"  # Our own keywords, which no valid JSON text can have.
 
 
 def merged(base: Json, over: Json) -> Json:
@@ -3215,10 +3632,10 @@ class Schema:
             node = pending.pop()
             further = self._unfold(node)
             pending += reversed(further)
-            if not further:
+            if not further and node.get("not") != {}:  # That is how zod writes "left out".
                 forms.append(self._typed(node))
             if not pending:
-                return forms
+                return forms or [{}]
         return [{}]
 
     def _unfold(self, node: Json) -> List[Json]:
@@ -3265,6 +3682,8 @@ class Schema:
     def convert(self, value: Any, node: Any, is_item: bool = False) -> Any:
         """A value as a model meant it. One that fits stays as it is; so does one that cannot be made to fit."""
         forms = self.forms(node)
+        if len(forms) > 1 and forms[0].get("type") in ("array", "object"):  # It was listed as that, whatever else fits.
+            value = json_or(value, value) if isinstance(value, str) and value.startswith(("[", "{")) else value
         fitting_forms = [form for form in forms if self.fits(value, form)]
         if not fitting_forms and value is not None:
             if is_item and not str(value).lstrip().startswith("["):  # [1, 2] could mean [[1, 2]] or [[1], [2]].
@@ -3282,7 +3701,7 @@ class Schema:
             forms = sorted(forms, key=lambda form: (form.get("type") == "string", form.get("type") == "array"))
         for form in forms:
             with contextlib.suppress(ValueError):
-                read = READERS[form["type"]](value) if "type" in form else value
+                read = self._numbers_in(value, form) or READERS.get(form.get("type", ""), lambda same: same)(value)
                 spelling = loosely(read) if "enum" in form else ""
                 choices = [choice for choice in form.get("enum", ()) if loosely(choice) == spelling]
                 read = choices[0] if len(choices) == 1 else read
@@ -3290,13 +3709,20 @@ class Schema:
                     return read
         return value
 
+    def _numbers_in(self, value: Any, form: Json) -> List[str]:
+        """The parts of "255,0,0", where a list of numbers is wanted. "1,000" is no such list."""
+        wants_numbers = self.forms(form.get("items"))[0].get("type") in ("integer", "number")
+        parts = re.split("[,，、]", value) if wants_numbers and isinstance(value, str) else []
+        return parts if all(re.fullmatch(r" ?-?(0|[1-9]\d*)(\.\d+)?", part) for part in parts) else []
+
     def _likeliest(self, given: Json, forms: List[Json]) -> Json:
         """Of several kinds of object, the one whose fixed values and names agree best with this one."""
 
         def agreement(form: Json) -> Tuple[int, int]:
             known = {name: self.forms(node)[0] for name, node in as_dict(form.get("properties")).items()}
             fixed = [name for name in given if "enum" in known.get(name, ())]
-            return -sum(not self.fits(given[name], known[name]) for name in fixed), len(known.keys() & given.keys())
+            misfits = sum(loosely(given[name]) not in map(loosely, known[name]["enum"]) for name in fixed)
+            return -misfits, len(known.keys() & given.keys())
 
         return forms[0] if len(forms) == 1 else max(forms, key=agreement)
 
@@ -3320,7 +3746,7 @@ class Schema:
             elif others is not False or "patternProperties" in form:
                 converted[name] = self.convert(value, others)
             elif value not in (None, "") and name not in DUMMY_ARGUMENTS:  # Ignoring it could give a wrong answer.
-                raise unknown_argument(name, properties)
+                raise unknown_argument(name, (key for key, node in properties.items() if UNLISTED not in as_dict(node)))
         return converted
 
     @staticmethod
@@ -3333,11 +3759,16 @@ class Schema:
     def _is_blank(self, value: Any, node: Any) -> bool:
         """Whether this is a model's way of not giving an argument."""
         if isinstance(value, str):
-            if len(value) > 8 or value.strip().lower() not in NOTHING:
-                return False
-            takers = [form for form in self.forms(node) if self.fits(value, form)]
-            return not any(value or "enum" in form for form in takers)
-        return value is None or (value == [] and all(form.get("minItems") for form in self.forms(node)))
+            word = value.strip().lower() if len(value) <= 8 else "?"
+            return word in NOTHING and not any(self._means_something(value, form) for form in self.forms(node))
+        if value == [] or value == {}:
+            return not any(self.fits(value, form) and not form.get("minItems") for form in self.forms(node))
+        return value is None
+
+    def _means_something(self, word: str, form: Json) -> bool:
+        if "enum" in form:
+            return loosely(word) in (loosely(choice) for choice in form["enum"] if choice is not None)
+        return bool(word) and self.fits(word, form)
 
 
 def unknown_argument(name: str, known: Iterable[str]) -> Fault:
@@ -3383,11 +3814,12 @@ class PlainSchema:
         self._nodes += len(forms)
         kind, *other_kinds = dict.fromkeys(form["type"] for form in forms)
         forms = [form for form in forms if form["type"] == kind]
-        plain, told = self._details(forms)
+        plain, told = self._details(forms, is_only_kind=not other_kinds)
         told += [f"or {', '.join(other_kinds)}"] if other_kinds else []
-        prose = next((node["description"] for node in [*map(as_dict, nodes), *forms] if node.get("description")), "")
+        wholes = [form for form in forms if len(forms) == 1 or "const" not in form]  # A constant describes only itself.
+        prose = next((node["description"] for node in [*map(as_dict, nodes), *wholes] if node.get("description")), "")
         prose = shorten(str(prose), self._prose)
-        prose = f"{prose} ({clip('; '.join(told), max(self._prose, 80))})".strip() if told else prose
+        prose = f"{prose} ({clip('; '.join(told), max(self._prose, 120))})".strip() if told else prose
         if prose:
             plain["description"] = prose
         forms = [form for form in forms if self._may_enter(form, trail, depth)]
@@ -3402,19 +3834,17 @@ class PlainSchema:
     def _untyped(self, form: Json) -> List[Json]:
         return [{**form, **typed} for typed in (self.ANY[:1] if "enum" in form else self.ANY)]
 
-    def _details(self, forms: List[Json]) -> Tuple[Json, List[str]]:
+    def _details(self, forms: List[Json], is_only_kind: bool) -> Tuple[Json, List[str]]:
         """What forms of one type say alike: the keywords that stay, and words for the rest."""
-        first, told = forms[0], []
-        plain = {"type": first["type"]}
-        if all("enum" in form for form in forms):
-            choices = [choice for form in forms for choice in form["enum"] if choice not in (None, "")]
-            spellings = list(dict.fromkeys(map(READERS["string"], choices)))
-            if spellings and plain["type"] == "string":
-                plain["enum"] = spellings
-            elif spellings and "enum" in self._kept:
-                plain["enum"] = choices
-            else:
-                told.append(f"one of {', '.join(spellings)}")
+        first = forms[0]
+        plain, told = {"type": first["type"]}, list(self._parts_in_words(forms))
+        listed = (choice for form in forms for choice in form.get("enum", ()) if choice not in (None, ""))
+        choices = {read_string(choice): choice for choice in listed}
+        is_closed = choices and is_only_kind and all("enum" in form for form in forms)
+        if is_closed and (plain["type"] == "string" or "enum" in self._kept):
+            plain["enum"] = list(choices if plain["type"] == "string" else choices.values())
+        elif choices:
+            told.append(("one of " if is_closed else "such as ") + ", ".join(choices))
         for key in self.TOLD:
             value = first.get(key)
             if value is None or any(form.get(key) != value for form in forms):
@@ -3422,8 +3852,24 @@ class PlainSchema:
             if key in self._kept and (key == "default" or type(value) in TYPES["number"]):
                 plain[key] = value
             else:
-                told.append(f"{key} {READERS['string'](value) or 'empty'}")
+                told.append(f"{key} {read_string(value) or 'empty'}")
         return plain, told
+
+    def _parts_in_words(self, forms: List[Json]) -> Iterator[str]:
+        """What each constant means, what a map's values are, and the order of a tuple."""
+
+        def outline(node: Any) -> str:
+            form = self._schema.forms(node)[0]
+            return f"{form.get('type', 'any')} {', '.join(as_dict(form.get('properties')))}".strip()
+
+        for form in forms:
+            if len(forms) > 1 and "const" in form and form.get("description", form.get("title")):
+                yield f"{form['const']}: {form.get('description', form.get('title'))}"
+        if as_dict(forms[0].get("additionalProperties")):
+            yield f"each value: {outline(forms[0]['additionalProperties'])}"
+        items = as_list(forms[0].get("prefixItems", forms[0].get("items")))
+        if items:
+            yield f"in order: {', '.join(map(outline, items))}"
 
     def _may_enter(self, form: Json, trail: Words, depth: int) -> bool:
         """Of a cycle, or of too much, only the type is kept."""
@@ -3455,7 +3901,7 @@ def shorten(prose: str, length: int) -> str:
     """Cut at the end of a sentence where there is one near enough."""
     if len(prose) <= length:
         return prose
-    prose = clip(" ".join(prose[: length * 4].split()), length)
+    prose = clip(" ".join(SECRETS.head(prose, length * 4).split()), length)
     sentences = re.match(r".*(?:[。！？]|[.!?](?= ))", prose)
     return sentences.group() if sentences and sentences.end() > length // 3 else prose
 
@@ -3463,7 +3909,8 @@ def shorten(prose: str, length: int) -> str:
 # ======================================================================================================================
 # Tools
 # ======================================================================================================================
-# A result is what MCP says it is: {"content": [...], "isError": ...}.
+# A tool is known by its source and its own name there; the names under which it is listed are made from those. It is
+# started on the loop, never changes, and finishes each call once, with what MCP calls a result: {"content": [...]}.
 
 OWN = "[bridge]"  # The group of find_tools, call_tool and get_result, which `tools =` cannot take away.
 MAX_ARGUMENT = 1_000_000  # Characters in one argument of a built-in or declared tool.
@@ -3501,7 +3948,7 @@ def text_result(text: str) -> Json:
 
 
 def error_result(error: BaseException) -> Json:
-    return {**text_result(str(as_fault(error))), "isError": True}
+    return {**text_result(SECRETS.hide_broadly(str(as_fault(error)))), "isError": True}
 
 
 def flatten(result: Json, tidy: Callable[[str], str] = str) -> str:
@@ -3515,6 +3962,15 @@ def flatten(result: Json, tidy: Callable[[str], str] = str) -> str:
     if structured is not None and not is_repetition(structured, content, texts):
         texts.append(without_media(to_json(structured), content))
     return "\n".join(map(tidy, texts)) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
+
+
+def may_be_machine_made(result: Json) -> bool:
+    """Whether `readable` could change a result."""
+    for item in as_list(result.get("content")):
+        text = as_dict(item).get("text")
+        if not isinstance(text, str) or "\\u" in text or "\x1b" in text:
+            return True
+    return not result.get("content")
 
 
 def is_repetition(structured: Any, content: List[Any], texts: List[str]) -> bool:
@@ -3571,43 +4027,31 @@ def spoken_name(name: str) -> str:
 def is_reserved(name: str) -> bool:
     """Whether a name is a built-in's, or what `spoken_name` makes of some other."""
     plain = name[len(RENAMED) :] if name.startswith(RENAMED) else ""
-    return name in RECIPES or bool(plain and spoken_name(plain) == name)
+    return name in BUILTINS or bool(plain and spoken_name(plain) == name)
 
 
 class Caller:
     """Who is calling, through which door, and what their tools may reach."""
 
-    def __init__(self, member: Member, door: Door, world: "World") -> None:
+    def __init__(self, member: Member, door: Door, runtime: "Runtime") -> None:
         self.member = member
         self.door = door
-        self.world = world
+        self.runtime = runtime
         self.gone = False  # No answer can reach them any more.
         self.patient = True  # They can wait for something to arrive.
-
-    def room(self) -> int:
-        """Bytes of text that one answer can carry whole."""
-        return MB
-
-
-class World:
-    """What all callers share. The hub fills it in."""
-
-    config: Config
-    network: Network
-    post: "PostOffice"
-    notes: "Journal"
-    upstreams: "Dict[str, Upstream]"
-    engines: "Dict[str, Engine]"
+        self.changed = Signal()
+        self.room = MB  # Bytes of text that one answer can carry whole.
+        self.longest_wait = math.inf  # Seconds that a tool may wait for something to arrive.
 
 
 class Call:
     """One call on its way. The tool reports through `finish`, exactly once, and may offer a way to cancel."""
 
-    __slots__ = ("arguments", "caller", "cancel", "on_progress")
+    __slots__ = ("arguments", "caller", "cancel", "report_progress")
     caller: Caller
     arguments: Json
     cancel: Optional[Callable[[], object]]
-    on_progress: Optional[Callable[[Json], None]]
+    report_progress: Optional[Callable[[Json], None]]
 
     def finish(self, result: Json) -> None:
         raise NotImplementedError
@@ -3617,56 +4061,69 @@ class Call:
 
     def finish_later(self, future: "asyncio.Future[Any]") -> None:
         def on_done(_: object) -> None:
-            error = CANCELLED.fault() if future.cancelled() else future.exception()
+            error = Fault(CANCELLED) if future.cancelled() else future.exception()
             self.finish_with(error_result(error) if error else future.result())
 
         self.cancel = future.cancel
         future.add_done_callback(on_done)
 
 
+class Source(NamedTuple):
+    """Where tools come from. An upstream may be called what a group is."""
+
+    kind: Literal["group", "upstream"]
+    name: str
+
+
+CUSTOM = Source("group", "custom")  # The [tool] sections.
+
+
 class Tool:
-    """A tool under the name that callers see."""
-
-    pinned = False  # Never put behind the search.
-    rare = False  # Among the first to go behind the search when a list is too long.
+    pinned = False  # The last to go behind the search when a list is too long.
+    rare = False  # Among the first.
     foreign = False  # Its answers are another program's, and are made readable for a listener.
+    keywords = ""
 
-    def __init__(self, name: str, group: str, definition: Json, keywords: str = "") -> None:
+    def __init__(self, source: Source, own_name: str, name: str, definition: Json) -> None:
+        self.source = source
+        self.own_name = own_name
         self.name = name
         self.spoken_name = spoken_name(name)
-        self.group = group
         self.definition = definition
         self.description = str(definition.get("description") or definition.get("title") or "")
-        self.keywords = keywords
         self._entries: Dict[Tuple[Words, int], bytes] = {}
 
     def start(self, call: Call) -> None:
         raise NotImplementedError
 
+    def schema(self, door: Door) -> Json:
+        return as_dict(self.definition.get("inputSchema"))
+
     def plain(self, door: Door = CLOUD, level: int = 0, preface: str = "") -> Json:
         """The entry for a Xiaozhi list."""
-        return {
-            "name": self.spoken_name,
-            "description": preface + shorten(self.description or self.name, PROSE_LEVELS[level][0]),
-            "inputSchema": PlainSchema(as_dict(self.definition.get("inputSchema")), level, door.keywords).build(),
+        description = preface + shorten(self.description or self.name, PROSE_LEVELS[level][0])
+        entry = {
+            "description": description,
+            "inputSchema": PlainSchema(self.schema(door), level, door.keywords).build(),
         }
+        return {"name": self.spoken_name, **SECRETS.hide_within(entry)}
 
     def entry(self, door: Door, level: int, preface: str = "") -> bytes:
         if preface:
             return json_bytes(self.plain(door, level, preface))
         if (door.keywords, level) not in self._entries:
-            self._entries[door.keywords, level] = json_bytes(SECRETS.hide_within(self.plain(door, level)))
+            self._entries[door.keywords, level] = json_bytes(self.plain(door, level))
         return self._entries[door.keywords, level]
 
     def whole(self, preface: str = "") -> Json:
         """The entry for an agent, who gets the schema as its author wrote it, mended only if it is unusable."""
-        schema = as_dict(self.definition.get("inputSchema"))
+        schema = self.schema(AGENT)
         properties = schema.get("properties", {})
         usable = schema.get("type") == "object" and isinstance(schema.get("required", []), list)
         if not (usable and isinstance(properties, dict) and all(isinstance(p, dict) for p in properties.values())):
             schema = self.plain()["inputSchema"]
-        entry = {**self.definition, "name": self.name, "description": preface + self.description, "inputSchema": schema}
-        return cast(Json, SECRETS.hide_within(entry))
+        entry = {**self.definition, "description": preface + self.description, "inputSchema": schema}
+        return {**SECRETS.hide_within(entry), "name": self.name}
 
 
 class Arg(NamedTuple):
@@ -3676,6 +4133,7 @@ class Arg(NamedTuple):
     low: Optional[float] = None
     high: Optional[float] = None
     agents_only: bool = False
+    never_blank: bool = False  # Leaving it out means so much that a blank is not taken for that.
 
 
 def hint(en: str, zh: str) -> Arg:
@@ -3735,7 +4193,11 @@ class Signature:
 
     def __init__(self, parameters: Dict[str, Parameter]) -> None:
         self.parameters = parameters
-        self._schema = Schema({**self.schema(), "additionalProperties": False})
+        properties = {
+            name: {**p.schema(), **({UNLISTED: True} if p.arg.agents_only else {})} for name, p in parameters.items()
+        }
+        never_blank = [name for name, p in parameters.items() if p.default is REQUIRED or p.arg.never_blank]
+        self._schema = Schema({"properties": properties, "required": never_blank, "additionalProperties": False})
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Mapping[str, Arg]) -> "Signature":
@@ -3764,7 +4226,7 @@ class Signature:
             value = arguments.get(name)
             if value is None and parameter.default is REQUIRED:
                 raise Fault(f"The argument {name} is required.", f"缺少参数 {name}。")
-            if value is None:
+            if name not in arguments:
                 continue
             if not parameter.takes(value):
                 wanted = parameter.expectation()
@@ -3773,7 +4235,7 @@ class Signature:
         return bound
 
 
-class Recipe(NamedTuple):
+class BuiltinSpec(NamedTuple):
     function: Callable[..., Any]
     group: str
     description: Text
@@ -3781,7 +4243,7 @@ class Recipe(NamedTuple):
     traits: str
 
 
-RECIPES: Dict[str, Recipe] = {}
+BUILTINS: Dict[str, BuiltinSpec] = {}
 F = TypeVar("F", bound=Callable[..., Any])
 
 
@@ -3793,7 +4255,7 @@ def builtin(group: str, en: str, zh: str, traits: str = "", **args: Arg) -> Call
 
     def register(function: F) -> F:
         assert set(traits.split()) <= {"blocks", "rare", "agents"}
-        RECIPES[function.__name__] = Recipe(function, group, Text(en, zh), args, traits)
+        BUILTINS[function.__name__] = BuiltinSpec(function, group, Text(en, zh), args, traits)
         return function
 
     return register
@@ -3803,28 +4265,32 @@ class Builtin(Tool):
     INLINE_CHARACTERS = 4 * KB  # A pure function of less input than this is quicker than a hop to a thread.
     IDENTITY_ARGUMENTS = ("from", "user", "agent_id")  # Other bridges take these; our identity is the connection's.
 
-    def __init__(self, name: str, is_spoken: bool) -> None:
-        self._recipe = recipe = RECIPES[name]
-        self._signature = Signature.of(recipe.function, recipe.args)
-        self._is_async = inspect.iscoroutinefunction(recipe.function)
-        self.pinned = recipe.group in ("messages", OWN)
-        self.rare = "rare" in recipe.traits or recipe.group == "dev"
-        definition = {"description": str(recipe.description), "inputSchema": self._signature.schema(is_spoken)}
-        super().__init__(name, recipe.group, definition, f"{recipe.description.en} {recipe.description.zh}")
+    def __init__(self, name: str) -> None:
+        self._spec = spec = BUILTINS[name]
+        super().__init__(Source("group", spec.group), name, name, {"description": str(spec.description)})
+        self._signature = Signature.of(spec.function, spec.args)
+        self._is_async = inspect.iscoroutinefunction(spec.function)
+        self.pinned = spec.group in ("messages", OWN)
+        self.rare = "rare" in spec.traits or spec.group == "dev"
+        self.is_for_agents = "agents" in spec.traits
+        self.keywords = f"{spec.description.en} {spec.description.zh}"
+
+    def schema(self, door: Door) -> Json:
+        return self._signature.schema(door.is_spoken)
 
     def bind(self, arguments: Json) -> Json:
-        if self.group == "messages":
+        if self.source.name == "messages" and self.name != "remind":  # There, `user` would be meant for `to`.
             ignored = set(self.IDENTITY_ARGUMENTS).difference(self._signature.parameters)
             arguments = {name: value for name, value in arguments.items() if name not in ignored}
         return self._signature.bind(arguments)
 
     def start(self, call: Call) -> None:
         bound = self.bind(call.arguments)
-        run = functools.partial(self._recipe.function, call.caller, **bound)
+        run = functools.partial(self._spec.function, call.caller, **bound)
         size = sum(len(value) for value in bound.values() if isinstance(value, str))
         if self._is_async:
             call.finish_later(spawn(run()))
-        elif "blocks" in self._recipe.traits or size > self.INLINE_CHARACTERS:
+        elif "blocks" in self._spec.traits or size > self.INLINE_CHARACTERS:
             call.finish_later(in_thread(run))
         else:
             call.finish_with(run())
@@ -3833,7 +4299,7 @@ class Builtin(Tool):
 def program_result(finished: Finished) -> Json:
     """A program's output, then what it complained of, then how it ended."""
     errors = finished.errors and "[stderr]\n" + finished.errors
-    text = "\n".join(filter(None, (finished.output, errors, str(finished.verdict()))))
+    text = "\n".join(filter(None, (finished.output, errors, str(finished.verdict))))
     return {**text_result(text), "isError": finished.failed}
 
 
@@ -3843,14 +4309,16 @@ class DeclaredTool(Tool):
     MAX_WORD = 8000
     foreign = True
 
-    def __init__(self, name: str, spec: Declared) -> None:
+    def __init__(self, spec: Declared) -> None:
+        is_plain = spec.name == ascii_name(spec.name) and not is_reserved(spec.name)
+        name = spec.name if is_plain else hashed_name(spec.name, spec.section)
         self._spec = spec
         self._signature = Signature({k: Parameter(k, "string", (), REQUIRED, hint(v, v)) for k, v in spec.arg.items()})
         definition = {"description": spec.description or spec.name, "inputSchema": self._signature.schema()}
-        super().__init__(name, "custom", definition, spec.name)
+        super().__init__(CUSTOM, spec.name, name, definition)
 
     def start(self, call: Call) -> None:
-        config, spec = call.caller.world.config, self._spec
+        config, spec = call.caller.runtime.config, self._spec
         values = self._signature.bind(call.arguments)
         folder, env = config.path(spec.cwd), config.child_env(spec.env)
         is_batch = is_batch_file(find_program(spec.command[0], folder, env))
@@ -3869,28 +4337,79 @@ class DeclaredTool(Tool):
 
 
 # ======================================================================================================================
-# Upstreams
+# MCP
 # ======================================================================================================================
+# What the client and the server side share. MCP has two eras, and what differs between them is one table: a connection
+# to an upstream chooses its row at the handshake, and a request to us by what it says of itself.
 
 LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # These start with `initialize`.
 MODERN_VERSION = "2026-07-28"  # Stateless: every request says what `initialize` used to.
 META = "io.modelcontextprotocol/"
 IMPLEMENTATION = {"name": "xiaozhi-bridge", "version": __version__}
-MODERN_META = {
-    META + "protocolVersion": MODERN_VERSION,
-    META + "clientCapabilities": {},
-    META + "clientInfo": IMPLEMENTATION,
-}
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 HEADER_MISMATCH, UNSUPPORTED_VERSION = -32020, -32022
 WRAPPED_HEADER = re.compile(r"^=\?base64\?(.*)\?=$")
+
+
+class Era(NamedTuple):
+    methods: Words  # Those that we serve.
+    meta: Json  # Added to each request's _meta.
+    result_fields: bytes = b""  # Added to each result.
+    list_fields: bytes = b""  # And to a list of tools.
+    repeats_in_headers: bool = (
+        False  # Over HTTP, a request's headers repeat its body, and its status an unknown method.
+    )
+    hanging_up_cancels: bool = False  # Otherwise a notification does, and a stream that was cut can be resumed.
+    changes_need_subscribing: bool = False
+
+
+LEGACY = Era(("initialize", "ping", "tools/list", "tools/call"), {})
+MODERN = Era(
+    ("server/discover", "subscriptions/listen", "tools/list", "tools/call"),
+    {META + "protocolVersion": MODERN_VERSION, META + "clientCapabilities": {}, META + "clientInfo": IMPLEMENTATION},
+    b',"resultType":"complete"',
+    b',"ttlMs":0,"cacheScope":"private"',
+    repeats_in_headers=True,
+    hanging_up_cancels=True,
+    changes_need_subscribing=True,
+)
+
+
+class RpcError(Exception):
+    """An error that we answer with."""
+
+    def __init__(self, code: int, message: str, data: Any = None) -> None:
+        self.error = {"code": code, "message": message, **({} if data is None else {"data": data})}
+
+
+def era_of(method: Any, meta: Json) -> Era:
+    version = meta.get(META + "protocolVersion")
+    if version is None and method == "server/discover":
+        raise RpcError(INVALID_PARAMS, f"_meta lacks {META}protocolVersion")
+    if version is None or version in LEGACY_VERSIONS or method == "initialize":
+        return LEGACY
+    if version != MODERN_VERSION:
+        data = {"supported": [MODERN_VERSION, *LEGACY_VERSIONS], "requested": clip(str(version), 40)}
+        raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
+    if not isinstance(meta.get(META + "clientCapabilities"), dict):
+        raise RpcError(INVALID_PARAMS, f"_meta lacks {META}clientCapabilities")
+    return MODERN
+
+
+# ======================================================================================================================
+# Upstreams
+# ======================================================================================================================
+# A Client is one connection, and knows nothing of who supervises it: it keeps its own state, and fires the signal that
+# it was given. An Upstream makes one Client after another, for ever:
+#
+#     starting -> ready -> starting (lost, or restarted)      starting -> failed -> ready
+#                 ready -> sleeping -> starting (on a call)    any -> stopped
+#
+# A call waits while its upstream is not ready, and is sent again only after `Unsent`. All state is the loop's: an HTTP
+# client's threads hand over what they hear.
+
 MAX_TOOLS = 10_000  # Of one upstream.
-
 Outcome = Union[Json, Fault]
-
-
-def rpc_error(code: int, message: str, data: Any = None) -> Json:
-    return {"code": code, "message": message, **({} if data is None else {"data": data})}
 
 
 class Refusal(Fault):
@@ -3933,25 +4452,47 @@ def refusal(error: Any) -> Refusal:
     return Refusal(message)
 
 
-def outcome_unknown(cause: Text) -> Fault:
-    text = cause + Text(" The outcome is unknown, and the call was not repeated.", "结果未知，调用没有重试。")
-    return text.fault()
+def outcome_unknown(reason: Text) -> Fault:
+    return Fault(reason + Text(" The outcome is unknown, and the call was not repeated.", "结果未知，调用没有重试。"))
+
+
+class Transcript:
+    """The last lines that an upstream printed, and our remarks on it."""
+
+    def __init__(self, name: str) -> None:
+        self.lines: Deque[str] = collections.deque(maxlen=30)
+        self._source = f"upstream {name}"
+
+    def add(self, text: str, logged_as: Optional[str] = None) -> None:
+        line = diagnostic(text, 300).strip()
+        if line and line not in self.lines:
+            self.lines.append(line)
+            if logged_as is not None:
+                log.note(self._source, logged_as + line, is_chatter=True)
 
 
 class Client:
     """The JSON-RPC half of one connection to an MCP server. A subclass carries the messages."""
 
-    def __init__(self, upstream: "Upstream") -> None:
-        self.upstream = upstream
-        self.spec = upstream.spec
+    def __init__(self, spec: Server, network: Network, transcript: Transcript, changed: Signal) -> None:
         self.version = ""
+        self.era = LEGACY
         self.loss: Optional[Fault] = None  # Why no further request can be made.
+        self.is_stale = False  # Its tools may have changed since they were listed.
         self.pending: Dict[int, Callable[[Outcome], None]] = {}
         self.progress: Dict[int, Callable[[Json], None]] = {}
         self.pid: Optional[int] = None
+        self._spec = spec
+        self._network = network
+        self._transcript = transcript
+        self._changed = changed
         self._ids = itertools.count(1)
 
-    async def open(self) -> None:
+    def mark_stale(self) -> None:
+        self.is_stale = True
+        self._changed.fire()
+
+    async def open(self, config: Config) -> None:
         raise NotImplementedError
 
     def send(self, message: Json, headers: Optional[Table] = None) -> None:
@@ -3964,8 +4505,8 @@ class Client:
         self, method: str, params: Json, done: Callable[[Outcome], None], headers: Optional[Table] = None
     ) -> int:
         number = next(self._ids)
-        if self.version == MODERN_VERSION:
-            params = {**params, "_meta": {**params.get("_meta", {}), **MODERN_META}}
+        if self.era.meta:
+            params = {**params, "_meta": {**params.get("_meta", {}), **self.era.meta}}
         self.pending[number] = done  # First, since sending may be what shows that the connection is lost.
         try:
             self.send({"jsonrpc": "2.0", "id": number, "method": method, "params": params}, headers)
@@ -3995,9 +4536,9 @@ class Client:
 
     def lose(self, fault: Fault, fail_pending: bool = True) -> None:
         self.loss = self.loss or fault
-        self.upstream.wake.set()
+        self._changed.fire()
         while fail_pending and self.pending:
-            self.resolve(next(iter(self.pending)), OutcomeUnknown(fault.text.en, fault.text.zh))
+            self.resolve(next(iter(self.pending)), OutcomeUnknown(fault.text))
 
     def receive(self, message: Any) -> bool:
         """Act on a message from the server. False if it is not JSON-RPC."""
@@ -4014,10 +4555,12 @@ class Client:
                 error = message.get("error")
                 self.resolve(number, refusal(error) if error else as_dict(message.get("result")))
         elif number is not None:  # We declare no capabilities, so ping is all that a server may ask.
-            answer = {"result": {}} if method == "ping" else {"error": rpc_error(METHOD_NOT_FOUND, "Not supported")}
+            answer = (
+                {"result": {}} if method == "ping" else {"error": RpcError(METHOD_NOT_FOUND, "Not supported").error}
+            )
             self.send({"jsonrpc": "2.0", "id": number, **answer})
         elif method == "notifications/tools/list_changed":
-            self.upstream.list_again()
+            self.mark_stale()
         elif method == "notifications/progress":
             token = as_dict(message.get("params")).get("progressToken")
             if isinstance(token, int) and token in self.progress:
@@ -4028,19 +4571,20 @@ class Client:
         """`initialize` first: a server that speaks both eras may keep the first one that it sees."""
         hello = {"protocolVersion": LEGACY_VERSIONS[0], "capabilities": {}, "clientInfo": IMPLEMENTATION}
         try:
-            self.version = str((await self.ask("initialize", hello)).get("protocolVersion") or LEGACY_VERSIONS[-1])
+            version = str((await self.ask("initialize", hello)).get("protocolVersion") or "")
         except (Refusal, WrongTransport) as first:
             try:
-                await self._discover()
+                return await self._discover()
             except Fault:
                 raise first from None
-        if not re.fullmatch(r"[\w.-]{1,40}", self.version, re.A):
-            self.version = LEGACY_VERSIONS[-1]
-        if self.version != MODERN_VERSION:
+        self.version = version if re.fullmatch(r"[\w.-]{1,40}", version, re.A) else LEGACY_VERSIONS[-1]
+        if self.version == MODERN_VERSION:
+            self.era = MODERN
+        else:
             await self.confirm({"jsonrpc": "2.0", "method": "notifications/initialized"})
 
     async def _discover(self) -> None:
-        self.version = MODERN_VERSION
+        self.version, self.era = MODERN_VERSION, MODERN
         found = await self.ask("server/discover", {})
         if as_dict(as_dict(found.get("capabilities")).get("tools")).get("listChanged"):
             self.listen()
@@ -4056,7 +4600,7 @@ class Client:
     def _listen_again(self) -> None:
         if not self.loss:
             self.listen()
-            self.upstream.list_again()
+            self.mark_stale()
 
     async def confirm(self, notification: Json) -> None:
         """Send a notification that must arrive before whatever is sent next."""
@@ -4066,7 +4610,7 @@ class Client:
         tools: List[Any] = []
         cursors: Set[str] = set()
         params: Json = {}
-        size = 0
+        size, self.is_stale = 0, False
         while len(tools) <= MAX_TOOLS and len(cursors) <= MAX_TOOLS and size <= 2 * MAX_MESSAGE:
             page = await self.ask("tools/list", params)
             tools += as_list(page.get("tools"))
@@ -4081,14 +4625,12 @@ class Client:
 
 
 class StdioClient(Client):
-    async def open(self) -> None:
-        config = self.upstream.world.config
-        self._lines = {1: Lines(MAX_MESSAGE), 2: Lines(2 * KB)}
-        self._child = Child(self._on_output)
-        self._child.on_exit = self._child.on_mute = lambda: spawn(self._on_end())
-        self._out = Batch(self._write)
-        env = {"PYTHONIOENCODING": "utf-8", **config.child_env(self.spec.env)}
-        await self._child.start(self.spec.command, config.path(self.spec.cwd), env)
+    async def open(self, config: Config) -> None:
+        self._lines = {1: Lines(MAX_MESSAGE), 2: Lines(4 * MAX_SECRET)}
+        self._child = Child(self._on_output, self._on_end)
+        self._out = WriteBatch(self._write)
+        env = {"PYTHONIOENCODING": "utf-8", **config.child_env(self._spec.env)}
+        await self._child.start(self._spec.command, config.path(self._spec.cwd), env)
         self.pid = self._child.transport.get_pid()
 
     def send(self, message: Json, headers: Optional[Table] = None) -> None:
@@ -4097,7 +4639,7 @@ class StdioClient(Client):
     def _write(self, data: bytes) -> None:
         stdin = self._child.stdin
         if stdin.is_closing():
-            self._child.on_exit()
+            self._on_end()
         elif stdin.get_write_buffer_size() > MAX_MESSAGE:
             self.lose(Fault("It has stopped reading its input.", "它不再读取输入。"))
         else:
@@ -4106,11 +4648,11 @@ class StdioClient(Client):
     def _on_output(self, fd: int, data: bytes) -> None:
         for line in self._lines[fd].feed(data):
             if fd == 2:
-                self.upstream.note_output(line)
+                self._transcript.add(line.decode("utf-8", "replace"))
             elif len(line) > MAX_MESSAGE:  # There is no telling whose answer it was, or whether it ever ends.
                 self.lose(too_long())
             elif not (self.receive(json_or(line)) or self.receive(json_or(line.lstrip(codecs.BOM_UTF8)))):
-                self.upstream.note_output(line, on_stdout=True)
+                self._transcript.add(line[:CHUNK].decode("utf-8", "replace"), "skipped a line that is not JSON-RPC: ")
                 self._fail_garbled(line)
 
     def _fail_garbled(self, line: bytes) -> None:
@@ -4120,19 +4662,23 @@ class StdioClient(Client):
             fault = OutcomeUnknown("Its answer is not valid JSON in UTF-8.", "回复不是有效的 UTF-8 JSON。")
             self.resolve(int(match.group(1)), fault)
 
-    async def _on_end(self) -> None:
+    def _on_end(self) -> None:
         """It has exited, or closed a pipe, which is as bad."""
-        self.loss = self.loss or Fault("It closed its input or output.", "它关闭了输入或输出。")
-        await self._child.exited.wait(0.5)
-        await self._child.drained.wait(0.1)  # Its last answers and its last words may still be in the pipes.
+        if not self.loss:
+            self.loss = Fault("It closed its input or output.", "它关闭了输入或输出。")
+            spawn(self._hear_out(self.loss))
+
+    async def _hear_out(self, loss: Fault) -> None:
+        await self._child.exits(0.5)
+        await self._child.drain(0.1)  # Its last answers and its last words may still be in the pipes.
         self._on_output(2, b"\n")
-        status = self._child.transport.get_returncode()
-        if status is not None:
-            self.loss = Fault(f"It exited with status {status}.", f"进程已退出，退出码 {status}。")
+        status = self._child.status
+        self.loss = (
+            loss if status is None else Fault(f"It exited with status {status}.", f"进程已退出，退出码 {status}。")
+        )
         self.lose(self.loss)
 
     async def close(self) -> None:
-        self._child.on_exit = self._child.on_mute = lambda: None
         self.lose(Fault("It was stopped.", "它已被停止。"))
         await self._child.stop(grace=1)
 
@@ -4175,7 +4721,7 @@ def gist(body: bytes) -> str:
     """What a body says, in a line. Of a gateway's page, that is its title."""
     text = body[:CHUNK].decode("utf-8", "replace")
     title = re.search(r"<title>([^<]+)", text, re.I)
-    return one_line(title.group(1) if title else readable(text), 200).strip()
+    return diagnostic(title.group(1) if title else readable(text), 200).strip()
 
 
 def not_mcp(body: bytes) -> NotMcp:
@@ -4193,14 +4739,15 @@ class HttpClient(Client):
         404: Text(" Check the URL (Home Assistant: add the MCP Server integration).", "请检查网址（HA 需添加集成）。"),
     }
 
-    async def open(self) -> None:
+    async def open(self, config: Config) -> None:
         self._loop = asyncio.get_running_loop()
-        self._site = Http(self.upstream.world.network, self.spec.url)
-        self._site.credentials.update(self.spec.header)
-        self._post_url = self.spec.url
+        self._site = Http(self._network, self._spec.url)
+        self._settings = config.bridge
+        self._site.credentials.update(self._spec.header)
+        self._post_url = self._spec.url
         self._session = ""
-        self._tethers: Dict[int, Tether] = {}
-        self._stream = Tether()
+        self._interrupters: Dict[int, Interrupter] = {}
+        self._stream = Interrupter()
         self._replying = 0
 
     def _headers(self, accept: str = "application/json, text/event-stream") -> Table:
@@ -4219,19 +4766,19 @@ class HttpClient(Client):
 
     def _prepare(self, message: Json, extra: Optional[Table] = None) -> Callable[[], None]:
         headers = {**self._headers(), "Content-Type": "application/json", **(extra or {})}
-        method, tether = message.get("method"), Tether()
+        method, interrupter = message.get("method"), Interrupter()
         if method:
             headers["Mcp-Method"] = method
         number = message.get("id", 0) if method else 0
-        job = functools.partial(self._exchange, json_bytes(message), headers, number, tether)
+        job = functools.partial(self._exchange, json_bytes(message), headers, number, interrupter)
         if number:
-            self._tethers[number] = tether
+            self._interrupters[number] = interrupter
         return job
 
-    def _exchange(self, body: bytes, headers: Table, number: int, tether: Tether) -> None:
+    def _exchange(self, body: bytes, headers: Table, number: int, interrupter: Interrupter) -> None:
         fault = None
         try:
-            self._post(body, headers, number, tether)
+            self._post(body, headers, number, interrupter)
         except Exception as error:
             fault = as_fault(error)
         if number and fault:
@@ -4243,54 +4790,54 @@ class HttpClient(Client):
         self.resolve(number, fault)
 
     def resolve(self, number: int, outcome: Outcome) -> None:
-        self._tethers.pop(number, None)
+        self._interrupters.pop(number, None)
         super().resolve(number, outcome)
 
     def cancel(self, number: int) -> None:
-        tether = self._tethers.pop(number, None)
-        if self.version == MODERN_VERSION:
+        interrupter = self._interrupters.pop(number, None)
+        if self.era.hanging_up_cancels:
             self.pending.pop(number, None)
         super().cancel(number)
-        if tether:
-            tether.cut()
+        if interrupter:
+            interrupter.cut()
 
-    def _post(self, body: bytes, headers: Table, number: int, tether: Tether) -> None:
-        events, timeout = EventStream(), max(self.spec.timeout, self.spec.start_timeout) + 5
+    def _post(self, body: bytes, headers: Table, number: int, interrupter: Interrupter) -> None:
+        events, timeout = EventStream(), max(self._spec.timeout, self._spec.start_timeout) + 5
         try:
-            with self._site.request("POST", self._post_url, headers, body, timeout, tether) as response:
+            with self._site.request("POST", self._post_url, headers, body, timeout, interrupter) as response:
                 self._check(response, "Mcp-Session-Id" in headers)
                 self._session = self._session or response.getheader("Mcp-Session-Id", "")
-                if self._read_answer(response, events, number, tether):
+                if self._read_answer(response, events, number, interrupter):
                     return
         except OutcomeUnknown:
             if not events.last_id:
                 raise
-        if not self._resume(events, number, timeout, tether):
+        if not self._resume(events, number, timeout, interrupter):
             raise OutcomeUnknown("The server ended its reply early.", "服务器提前结束了回复。")
 
-    def _resume(self, events: EventStream, number: int, timeout: float, tether: Tether) -> bool:
+    def _resume(self, events: EventStream, number: int, timeout: float, interrupter: Interrupter) -> bool:
         """A cut stream is not a cancellation: ask for the rest of it. The request itself is never sent again."""
-        pause = 0.05
-        while events.last_id and self.version != MODERN_VERSION and number in self.pending:
-            time.sleep(max(events.retry, pause))
+        backoff = Backoff(longest=10)
+        while events.last_id and not self.era.hanging_up_cancels and number in self.pending:
+            time.sleep(max(events.retry, 0.05))
             before = events.last_id
             try:
-                with self._get(events, timeout, tether) as response:
+                with self._get(events, timeout, interrupter) as response:
                     self._check(response, False)
-                    if self._read_answer(response, events, number, tether):
+                    if self._read_answer(response, events, number, interrupter):
                         return True
             except Fault as fault:
                 if not may_pass(fault):
                     break
-            pause = min(2 * pause, 10) if events.last_id == before else 0.05
+            time.sleep(backoff.delay(self._settings, math.inf if events.last_id != before else 0))
         return False
 
-    def _get(self, events: EventStream, timeout: float, tether: Tether) -> Any:
+    def _get(self, events: EventStream, timeout: float, interrupter: Interrupter) -> Any:
         headers = {
             **self._headers("text/event-stream"),
             **({"Last-Event-ID": events.last_id} if events.last_id else {}),
         }
-        return self._site.request("GET", self.spec.url, headers, None, timeout, tether)
+        return self._site.request("GET", self._spec.url, headers, None, timeout, interrupter)
 
     def _check(self, response: "http.client.HTTPResponse", in_session: bool) -> None:
         status = response.status
@@ -4303,8 +4850,8 @@ class HttpClient(Client):
                 f"The server has forgotten our session (HTTP {status}).", f"服务器已丢失会话（HTTP {status}）。"
             )
         error = as_dict(json_or(body)).get("error")
-        said = one_line(refusal(error).text.en, 200) if error else gist(body) or one_line(response.reason, 200)
-        advice = self.ADVICE.get(status, Text("", ""))
+        said = diagnostic(refusal(error).text.en, 200) if error else gist(body) or diagnostic(response.reason, 200)
+        advice = self.ADVICE.get(status, Text())
         if status in (401, 403) and not self._site.is_home(urlsplit(response.url)):
             other = url_for_display(response.url)
             advice = Text(
@@ -4313,12 +4860,14 @@ class HttpClient(Client):
             )
         raise HTTP_FAULTS.get(status, Fault)(f"HTTP {status}: {said}{advice.en}", f"HTTP {status}：{said} {advice.zh}")
 
-    def _read_answer(self, response: Any, events: EventStream, number: int, tether: Tether) -> bool:
+    def _read_answer(self, response: Any, events: EventStream, number: int, interrupter: Interrupter) -> bool:
         """Pass on the messages in a response. True once nothing more is owed to request `number`."""
         if is_event_stream(response):
             for _, data in events.read(response):
                 if self._pass_on(json_or(data), number):
-                    tether.hurry(1)  # Reading to the end lets the connection be reused; the server should end it now.
+                    interrupter.hurry(
+                        1
+                    )  # Reading to the end lets the connection be reused; the server should end it now.
                     with contextlib.suppress(OSError):
                         response.read(CHUNK)
                     return True
@@ -4354,7 +4903,7 @@ class HttpClient(Client):
                     if not is_event_stream(response):
                         return
                     if has_worked:
-                        tell_loop(self._loop, self.upstream.list_again)
+                        tell_loop(self._loop, self.mark_stale)
                     has_worked = True
                     for _, data in events.read(response):
                         self._pass_on(json_or(data), 0)
@@ -4364,7 +4913,7 @@ class HttpClient(Client):
             except Fault as fault:
                 if not (may_pass(fault) or has_worked):
                     return
-            delay = backoff.delay(self.upstream.world.config.bridge, time.monotonic() - opened)
+            delay = backoff.delay(self._settings, time.monotonic() - opened)
             time.sleep(max(events.retry, delay, 0.05))
 
     async def close(self) -> None:
@@ -4372,8 +4921,8 @@ class HttpClient(Client):
         if isinstance(self.loss, Unsent):  # Let the calls under way end by themselves.
             self._site.close()
             return
-        for tether in self._tethers.values():
-            tether.cut()
+        for interrupter in self._interrupters.values():
+            interrupter.cut()
         self.lose(Fault("The connection was closed.", "连接已关闭。"))
         if self._session:
             with contextlib.suppress(Fault):
@@ -4384,8 +4933,8 @@ class HttpClient(Client):
 class SseClient(HttpClient):
     """The HTTP+SSE transport of 2024-11-05: one long GET brings every answer, and names the URL to POST to."""
 
-    async def open(self) -> None:
-        await super().open()
+    async def open(self, config: Config) -> None:
+        await super().open(config)
         announced = self._loop.create_future()
         THREADS.start(functools.partial(self._read_stream, announced))
         self._post_url = await announced
@@ -4407,8 +4956,8 @@ class SseClient(HttpClient):
         tell_loop(self._loop, settle, announced, fault)
         tell_loop(self._loop, self.lose, fault)
 
-    def _post(self, body: bytes, headers: Table, number: int, tether: Tether) -> None:
-        with self._site.request("POST", self._post_url, headers, body, self.spec.timeout, tether) as response:
+    def _post(self, body: bytes, headers: Table, number: int, interrupter: Interrupter) -> None:
+        with self._site.request("POST", self._post_url, headers, body, self._spec.timeout, interrupter) as response:
             self._check(response, True)
             response.read(CHUNK)
 
@@ -4434,14 +4983,13 @@ class UpstreamTool(Tool):
     foreign = True
 
     def __init__(self, name: str, upstream: "Upstream", definition: Json, header_paths: Dict[str, Words]) -> None:
-        self.original: str = definition["name"]
+        super().__init__(Source("upstream", upstream.spec.name), definition["name"], name, definition)
         self.upstream = upstream
         self.header_paths = header_paths
-        super().__init__(name, upstream.spec.name, definition, self.original)
         describe = upstream.spec.describe
-        self.description = describe.get(self.original) or describe.get(name) or self.description
-        if not (self.original + self.group).isascii():  # The name no longer says what it is.
-            self.description = f"{self.group} {self.original}: {self.description}"
+        self.description = describe.get(self.own_name) or describe.get(name) or self.description
+        if not (self.own_name + self.source.name).isascii():  # The name no longer says what it is.
+            self.description = f"{self.source.name} {self.own_name}: {self.description}"
 
     @functools.cached_property
     def _schema(self) -> Schema:
@@ -4450,10 +4998,10 @@ class UpstreamTool(Tool):
     def start(self, call: Call) -> None:
         if not call.caller.door.is_exact:
             call.arguments = self._schema.convert(call.arguments, self._schema.root)
-        self.upstream.submit(Forward(self, call))
+        self.upstream.submit(UpstreamCall(self, call))
 
 
-class Forward:
+class UpstreamCall:
     """One call on its way to an upstream and back."""
 
     __slots__ = ("call", "client", "number", "params", "rounds", "tool")
@@ -4462,21 +5010,21 @@ class Forward:
     def __init__(self, tool: UpstreamTool, call: Call) -> None:
         self.tool = tool
         self.call = call
-        self.params: Json = {"name": tool.original, "arguments": call.arguments}
+        self.params: Json = {"name": tool.own_name, "arguments": call.arguments}
         self.client: Optional[Client] = None
         self.number = self.rounds = 0
         call.cancel = self.cancel
 
     def send(self, client: Client) -> None:
-        if self.call.on_progress:
+        if self.call.report_progress:
             self.params["_meta"] = {"progressToken": id(self)}
-            client.progress[id(self)] = self.call.on_progress
+            client.progress[id(self)] = self.call.report_progress
         self.client = client
-        headers = self._headers() if client.version == MODERN_VERSION else None
+        headers = self._headers() if client.era.repeats_in_headers else None
         self.number = client.request("tools/call", self.params, self._on_outcome, headers)
 
     def _headers(self) -> Table:
-        headers = {"Mcp-Name": header_value(self.tool.original)}
+        headers = {"Mcp-Name": header_value(self.tool.own_name)}
         for name, path in self.tool.header_paths.items():
             value: Any = self.call.arguments
             for step in path:
@@ -4487,6 +5035,7 @@ class Forward:
 
     def _on_outcome(self, outcome: Outcome) -> None:
         if isinstance(outcome, dict):
+            self.tool.upstream.may_hang = False
             if outcome.get("resultType") == "input_required":
                 self._continue(outcome)
             elif isinstance(outcome.get("content") or [], list):
@@ -4510,17 +5059,18 @@ class Forward:
             self.fail(Fault("It asked for input that the bridge cannot give.", "它要求的输入无法由桥接提供。"))
             return
         again = {"inputResponses": responses or None, "requestState": asked.get("requestState")}
-        self.params = {"name": self.tool.original, "arguments": self.call.arguments}
+        self.params = {"name": self.tool.own_name, "arguments": self.call.arguments}
         self.params.update((key, value) for key, value in again.items() if value is not None)
         self.tool.upstream.submit(self)
 
     def cancel(self, why: Optional[Fault] = None) -> None:
         if self.client:
             self.client.cancel(self.number)
-        self.fail(why or CANCELLED.fault())
+        self.fail(why or Fault(CANCELLED))
 
     def fail(self, fault: Fault) -> None:
-        self.end(error_result(Fault(f"{self.tool.group}: {fault.text.en}", f"{self.tool.group}：{fault.text.zh}")))
+        name = self.tool.source.name
+        self.end(error_result(Fault(Text(f"{name}: ", f"{name}：") + fault.text)))
 
     def end(self, result: Json) -> None:
         if self.client and self.client.progress:
@@ -4529,139 +5079,162 @@ class Forward:
         self.call.finish(result)
 
 
+class UpstreamState(str, enum.Enum):
+    STARTING = "starting"
+    READY = "ready"
+    SLEEPING = "sleeping"
+    FAILED = "failed"
+    OFF = "off"
+
+
+UPSTREAM_STATES = {
+    UpstreamState.STARTING: Text("starting", "启动中"),
+    UpstreamState.READY: Text("ready", "就绪"),
+    UpstreamState.SLEEPING: Text("sleeping", "休眠"),
+    UpstreamState.FAILED: Text("failed", "失败"),
+    UpstreamState.OFF: Text("off", "已停用"),
+}
+TRANSPORTS: Dict[str, List[Type[Client]]] = {
+    "stdio": [StdioClient],
+    "http": [HttpClient],
+    "sse": [SseClient],
+    "": [HttpClient, SseClient],
+}
+
+
 class Upstream:
     """Keeps one MCP server connected for ever, and its tools listed even while it is not."""
 
     POLL_SECONDS = 300  # A remote server may change its tools without a word, or die without one.
     MIN_LIST_SECONDS = 0.2  # Between two listings, however often the server announces a change.
+    MIN_REST_SECONDS = 1  # A call shortens the wait before the next start to this, so callers cannot make us hammer.
 
-    def __init__(self, spec: Server, world: World, on_change: Callable[[], None], after: Predecessor) -> None:
+    def __init__(self, spec: Server, network: Network, publish: Callable[[], None], after: Predecessor) -> None:
+        """`publish` is called when the tools have changed, and when the first start has ended."""
         self.spec = spec
-        self.world = world
-        self.state = "starting"  # Then ready, sleeping or failed, and in the end stopped.
+        self.state = UpstreamState.STARTING
         self.error: Optional[Text] = None
-        self.output: Deque[str] = collections.deque(maxlen=30)
+        self.transcript = Transcript(spec.name)
         self.definitions: List[Tuple[Json, Dict[str, Words]]] = []
         self.restarts = 0
         self.created = time.monotonic()
-        self.tried = Flag()  # The first start has ended, well or badly.
-        self.wake = Flag()
+        self.is_tried = False
+        self.may_hang = False  # A call has timed out, and none has been answered since.
         self.client: Optional[Client] = None
-        self._on_change = on_change
-        self._waiting: Dict[Forward, None] = {}
+        self._network = network
+        self._publish = publish
+        self._changed = Signal()
+        self._backoff = Backoff(f"upstream {spec.name}")
+        self._waiting: Dict[UpstreamCall, None] = {}
         self._calls = Deadlines(spec.timeout, self._on_timeout)
         self._last_used = time.monotonic()
-        self._stale = self._restart_wanted = False
+        self._ready_at: Optional[float] = None
+        self._is_restart_wanted = False
         self._after = after  # Its predecessor's end: that may still hold a port or a file.
         self._task = spawn(self._supervise())
 
     async def stop(self) -> None:
         await cancel_all([self._task])
         await wait_out(self._after)
-        self.state, self.error = "stopped", Text("It was stopped.", "它已被停止。")
-        for forward in list(self._calls.items):
-            forward.cancel()
+        self.state, self.error = UpstreamState.OFF, Text("It was stopped.", "它已被停止。")
+        for call in list(self._calls.items):
+            call.cancel()
         self._calls.clear()
-        self.tried.set()
 
     def restart(self) -> None:
-        self._restart_wanted = True
-        self.wake.set()
-
-    def list_again(self) -> None:
-        self._stale = True
-        self.wake.set()
+        self._is_restart_wanted = True
+        self._changed.fire()
 
     def error_in_brief(self) -> Text:
         """For a caller. The owner has all of it in the status."""
-        en, zh = (self.error.en, self.error.zh) if self.error else ("", "")
-        return Text(shorten(en, 140), shorten(zh, 100))
+        error = self.error or Text()
+        return Text(shorten(error.en, 140), shorten(error.zh, 100))
 
-    def note_output(self, line: bytes, on_stdout: bool = False) -> None:
-        text = one_line(line[: 4 * KB].decode("utf-8", "replace"), 300).strip()
-        if text and text not in self.output:
-            self.output.append(text)
-            if on_stdout:
-                log.note(f"upstream {self.spec.name}: skipped a line that is not JSON-RPC: {text}")
-
-    def submit(self, forward: Forward) -> None:
-        if forward not in self._calls.items:
-            self._calls.add(forward)
-        if self.state == "ready" and self.client and not self.client.loss:
-            forward.send(self.client)
+    def submit(self, call: UpstreamCall) -> None:
+        if call not in self._calls.items:
+            self._calls.add(call)
+        if self.state is UpstreamState.READY and self.client and not self.client.loss:
+            call.send(self.client)
         else:  # It has not started, so it can wait for the next connection.
-            forward.client = None
-            self._waiting[forward] = None
-            self.wake.set()
+            call.client = None
+            self._waiting[call] = None
+            self._changed.fire()
 
-    def forget(self, forward: Forward) -> None:
-        self._calls.items.pop(forward, None)
+    def forget(self, call: UpstreamCall) -> None:
+        self._calls.items.pop(call, None)
         if self._waiting:
-            self._waiting.pop(forward, None)
+            self._waiting.pop(call, None)
         self._last_used = time.monotonic()
 
-    def _on_timeout(self, forward: Forward) -> None:
+    def _on_timeout(self, call: UpstreamCall) -> None:
         seconds = self.spec.timeout
-        cause = Text(f"Timed out after {seconds:g} s, and was cancelled.", f"{seconds:g} 秒内没有完成，已超时取消。")
-        forward.cancel(outcome_unknown(cause) if forward.client else cause.fault())
-        self.list_again()  # If it cannot answer that either, it hangs, and is restarted.
+        reason = Text(f"Timed out after {seconds:g} s, and was cancelled.", f"{seconds:g} 秒内没有完成，已超时取消。")
+        call.cancel(outcome_unknown(reason) if call.client else Fault(reason))
+        if call.client:
+            self.may_hang = True
+            call.client.mark_stale()  # If it cannot list its tools either, it hangs, and is restarted.
 
     async def _supervise(self) -> None:
         await wait_out(self._after)
-        backoff = Backoff()
         while True:
-            ready_at = None
-            self._restart_wanted = False
+            self._is_restart_wanted, self._ready_at = False, None
             try:
-                await within(self.spec.start_timeout, self._connect())
-                ready_at = time.monotonic()
-                await self._serve()
+                await race(self._run(), self._changed.until(lambda: self._is_restart_wanted))
             except Exception as error:
-                self._report(as_fault(error), started=ready_at is not None)
+                self._report(as_fault(error))
             finally:
+                if self.state is UpstreamState.READY:
+                    self.state = UpstreamState.STARTING
                 await self._disconnect()
-            if self.state == "sleeping":
-                await self._rest(None, 0)
-            else:
-                worked_for = None if ready_at is None else time.monotonic() - ready_at
-                await self._rest(backoff.delay(self.world.config.bridge, worked_for), 1)
-                self.restarts += 1
-            if self.state != "failed":
-                self.state = "starting"
+            await self._rest()
 
-    async def _rest(self, seconds: Optional[float], at_least: float) -> None:
-        """Wait before the next start. A call shortens the wait to `at_least`, so that callers cannot make us hammer."""
-        began = time.monotonic()
-        while not self._restart_wanted:
-            limit = min(at_least, seconds or 0) if self._waiting else seconds
-            left = None if limit is None else began + limit - time.monotonic()
-            if left is not None and left <= 0:
-                return
-            self.wake.clear()
-            await self.wake.wait(left)
+    async def _rest(self) -> None:
+        def is_wanted() -> bool:
+            return self._is_restart_wanted or bool(self._waiting)
 
-    async def _connect(self) -> None:
-        kinds: Dict[str, List[Type[Client]]] = {"http": [HttpClient], "sse": [SseClient], "stdio": [StdioClient]}
-        first = None
-        for kind in kinds.get("stdio" if self.spec.command else self.spec.type, [HttpClient, SseClient]):
-            await self._disconnect()
-            self.client = client = kind(self)
-            try:
-                await client.open()
-                await client.handshake()
-                break
-            except WrongTransport as fault:
-                first = first or fault
-        else:
-            raise cast(Fault, first)
-        await self._list(client)
-        log.note(f"upstream {self.spec.name}: ready, {len(self.definitions)} tools, protocol {client.version}")
-        self.state, self.error = "ready", None
-        self._last_used = time.monotonic()
-        self.tried.set()
+        if self.state is UpstreamState.SLEEPING:
+            await self._changed.until(is_wanted)
+            self.state = UpstreamState.STARTING
+            return
+        worked_for = None if self._ready_at is None else time.monotonic() - self._ready_at
+        delay = self._backoff.delay(self._network.config.bridge, worked_for)
+        await self._changed.until(lambda: self._is_restart_wanted, min(delay, self.MIN_REST_SECONDS))
+        await self._changed.until(is_wanted, delay - self.MIN_REST_SECONDS)
+        self.restarts += 1
+
+    async def _run(self) -> None:
+        """Return when it is time to sleep; raise when it cannot start, or the connection is lost."""
+        client = await within(self.spec.start_timeout, self._connect())
+        log.note(f"upstream {self.spec.name}", f"ready, {len(self.definitions)} tools, protocol {client.version}")
+        self.state, self.error, self._backoff.fault, self.may_hang = UpstreamState.READY, None, None, False
+        self._last_used = self._ready_at = time.monotonic()
+        self._mark_tried()
         waiting, self._waiting = self._waiting, {}
-        for forward in waiting:
-            self.submit(forward)
+        for call in waiting:
+            self.submit(call)
+        await self._serve(client)
+        log.note(f"upstream {self.spec.name}", "idle, so stopped until the next call")
+        self.state = UpstreamState.SLEEPING
+
+    def _mark_tried(self) -> None:
+        if not self.is_tried:
+            self.is_tried = True
+            self._publish()
+
+    async def _connect(self) -> Client:
+        faults = []
+        for transport in TRANSPORTS["stdio" if self.spec.command else self.spec.type]:
+            await self._disconnect()
+            self.client = client = transport(self.spec, self._network, self.transcript, self._changed)
+            try:
+                await client.open(self._network.config)
+                await client.handshake()
+            except WrongTransport as fault:
+                faults.append(fault)
+                continue
+            await self._list(client)
+            return client
+        raise faults[0]
 
     async def _disconnect(self) -> None:
         client, self.client = self.client, None
@@ -4669,76 +5242,64 @@ class Upstream:
             await client.close()
 
     async def _list(self, client: Client) -> None:
-        self._stale = False
-        uses_headers = client.version == MODERN_VERSION and not self.spec.command
+        uses_headers = client.era.repeats_in_headers and not self.spec.command
         definitions = {}
         for tool in map(as_dict, await client.list_tools()):
             try:
                 check_definition(tool)
                 definitions[tool["name"]] = tool, header_parameters(tool.get("inputSchema")) if uses_headers else {}
             except ValueError as error:
-                self._skip(f"left out the tool {str(tool.get('name'))[:80]}: {error}")
+                self.transcript.add(f"left out the tool {clip(str(tool.get('name')), 80)}: {error}", "")
+        self.may_hang = False
         if list(definitions.values()) != self.definitions:
             self.definitions = list(definitions.values())
-            self._on_change()
+            self._publish()
 
-    def _skip(self, remark: str) -> None:
-        if remark not in self.output:
-            self.output.append(remark)
-            log.note(f"upstream {self.spec.name}: {remark}")
+    def _seconds_to_sleep(self) -> float:
+        idle_for = 0 if self._calls.items else time.monotonic() - self._last_used
+        return (self.spec.idle_stop or math.inf) - idle_for
 
-    async def _serve(self) -> None:
-        """Return when it is time to sleep or restart; raise when the connection is lost."""
-        client, listed_at = cast(Client, self.client), time.monotonic()
-        while not self._restart_wanted:
-            self.wake.clear()
-            if client.loss and (self.spec.url or not client.pending):  # A child's last answers may yet be read.
-                raise client.loss
-            now = time.monotonic()
-            idle_since = now if self._calls.items else self._last_used
-            sleep_at = idle_since + (self.spec.idle_stop or math.inf)
-            list_at = listed_at + self._pause_between_lists()
-            if now >= sleep_at:
-                log.note(f"upstream {self.spec.name}: idle, so stopped until the next call")
-                self.state = "sleeping"
-                return
-            if now >= list_at and not client.loss:
+    async def _serve(self, client: Client) -> None:
+        def is_lost() -> bool:
+            return bool(client.loss and (self.spec.url or not client.pending))  # A child's last answers may yet come.
+
+        listed_at = time.monotonic()
+        while self._seconds_to_sleep() > 0:
+            seconds_to_poll = listed_at + self.POLL_SECONDS - time.monotonic() if self.spec.url else math.inf
+            await self._changed.until(
+                lambda: is_lost() or (client.is_stale and not client.loss),
+                min(seconds_to_poll, self._seconds_to_sleep()),
+            )
+            if await self._changed.until(is_lost, listed_at + self.MIN_LIST_SECONDS - time.monotonic()):
+                raise cast(Fault, client.loss)
+            if (client.is_stale or seconds_to_poll <= 0) and not client.loss:
                 await self._list_while_serving(client)
                 listed_at = time.monotonic()
-            else:
-                await self.wake.wait(max(0.01, min(sleep_at - now, list_at - now, 3600)))
-        self.state = "starting"
-
-    def _pause_between_lists(self) -> float:
-        if self._stale:
-            return self.MIN_LIST_SECONDS
-        return self.POLL_SECONDS if self.spec.url else math.inf
 
     async def _list_while_serving(self, client: Client) -> None:
-        """List again. A server that is busy with a call, or that refuses, keeps its connection and its old list."""
-        listing = spawn(within(self.spec.start_timeout, self._list(client)))
-        listing.add_done_callback(lambda _: self.wake.set())
+        """A server that refuses, or that is busy with calls and answers them in time, keeps its old list."""
+        patience = max(self.spec.timeout, 3) if self.may_hang else math.inf
         try:
-            while not (listing.done() or self._restart_wanted):
-                self.wake.clear()
-                await self.wake.wait()
-            error = listing.exception() if listing.done() else None
-            if error and not self._calls.items and not isinstance(error, (Refusal, Busy)):
-                raise error
-        finally:
-            await cancel_all([listing])
+            await within(min(patience, self.spec.start_timeout), self._list(client))
+        except (Refusal, Busy):
+            pass
+        except Fault as fault:
+            if not self._calls.items or (self.may_hang and fault.cause is Cause.TIMEOUT):
+                raise
 
-    def _report(self, fault: Fault, started: bool) -> None:
-        said = " " + " | ".join(list(self.output)[-3:]) if self.spec.command and self.output else ""
-        error = Text(one_line(fault.text.en + said, 600), one_line(fault.text.zh + said, 600))
-        if started or self.state != "failed":  # A failure that goes on is logged once, to spare the flash.
-            log.note(f"upstream {self.spec.name}: {'lost' if started else 'cannot start'}: {error.en}")
-        self.state, self.error = "starting" if started else "failed", error
-        if not started:
-            self.tried.set()
-            for forward in list(self._waiting):
-                why = Text("Not available, so the call did not run. ", "不可用，调用没有执行。") + self.error_in_brief()
-                forward.fail(why.fault())
+    def _report(self, fault: Fault) -> None:
+        lines = list(self.transcript.lines)[-3:] if self.spec.command else []
+        error = fault.text + Text(" " + " | ".join(lines))
+        self.error = Text(diagnostic(error.en.strip(), 600), diagnostic(error.zh.strip(), 600))
+        if self._ready_at is not None:
+            log.note(f"upstream {self.spec.name}", "lost: " + self.error.en)
+            return
+        self._backoff.report(Fault(self.error), "cannot start: {}")
+        self.state = UpstreamState.FAILED
+        self._mark_tried()
+        for call in list(self._waiting):
+            why = Text("Not available, so the call did not run. ", "不可用，调用没有执行。")
+            call.fail(Fault(why + self.error_in_brief()))
 
 
 def upstream_prefix(spec: Server) -> str:
@@ -4941,7 +5502,9 @@ class Journal:
         with open(self.path, "rb") as file:
             write_atomically(copy, iter(lambda: file.read(CHUNK), b""))
         self._damaged = False
-        log.note(f"{os.path.basename(self.path)} is corrupt: kept it as {copy}, and carried on with what could be read")
+        log.note(
+            f"{os.path.basename(self.path)} is corrupt", f"kept it as {copy}, and carried on with what could be read"
+        )
 
 
 class Person(NamedTuple):
@@ -4954,6 +5517,11 @@ class Person(NamedTuple):
     @property
     def box(self) -> str:
         return "box/" + self.id
+
+
+def peers_of(name: str, people: Mapping[str, Person]) -> List[Person]:
+    own = fold(name)
+    return [person for key, person in people.items() if key not in (ADMIN, own)]
 
 
 def list_names(people: Iterable[Person]) -> str:
@@ -4989,16 +5557,17 @@ class PostOffice:
     POLL_SECONDS = 0.05  # Only while someone waits for an arrival.
     NOTICE_SECONDS = 60  # A model may pass over a notice, so it comes again; but not with each call of one turn.
 
-    def __init__(self, config: Config) -> None:
+    def __init__(self, config: Config, guest: str, is_bridge: bool) -> None:
         self.journal = Journal(os.path.join(config.data, "post.jsonl"))
-        self.on_change: Callable[[], None] = lambda: None
-        self.guest = ""  # The agent that this process serves. It is registered as soon as the journal can be written.
-        self.is_bridge = False  # Only `run` knows for sure which endpoints the variables supply.
+        self.changed = Signal()  # After each operation.
+        self.guest = (
+            guest  # The agent that this process serves. It is registered as soon as the journal can be written.
+        )
+        self.is_bridge = is_bridge  # Only `run` knows for sure which endpoints the variables supply.
         self.people: Dict[str, Person] = {}  # By folded name. Replaced, never changed, so the loop may read it.
         self._config = config
         self._basis: object = None
         self._due_revision, self._next_due = 0, math.inf
-        self._reported: object = None
         self._quiet_for, self._quiet_until = "", 0.0
         self._noticed: Dict[str, Noticed] = collections.defaultdict(Noticed)  # By mailbox.
         self._update_people()
@@ -5035,24 +5604,22 @@ class PostOffice:
         self._quiet_for, self._quiet_until = name, now + 0.001  # Calls that end together share one look.
         return False
 
-    async def wait(self, seconds: float, go_on: Callable[[], bool], check: Callable[..., bool], *args: Any) -> None:
-        """Return when the operation `check` says so, when the time is up, or when `go_on` says no."""
+    async def wait(self, seconds: float, check: Callable[..., bool], *args: Any) -> None:
+        """Return when the operation `check` says so, or when the time is up."""
         give_up, seen = time.monotonic() + seconds, -1
-        while time.monotonic() < give_up and go_on():
+        while time.monotonic() < give_up:
             if seen != self.journal.revision or self.is_stale():
                 seen = self.journal.revision
                 if await self.run(check, *args):
                     return
-            await asyncio.sleep(self.POLL_SECONDS)
+            await self.changed.until(functools.partial(self._has_moved_on, seen), self.POLL_SECONDS)
 
-    async def run(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> T:
-        try:
-            return await self.begin(operation, *args, patience=patience)
-        finally:
-            self.report_change()
+    def _has_moved_on(self, revision: int) -> bool:
+        return revision != self.journal.revision
 
-    def begin(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> "asyncio.Future[T]":
+    def run(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> "asyncio.Future[T]":
         """Start an operation, which runs to its end whether or not anyone still waits for it."""
+        loop = asyncio.get_running_loop()
 
         def job() -> T:
             with self.journal.open(patience):
@@ -5064,14 +5631,10 @@ class PostOffice:
                 finally:
                     self._update_people()
                     self._note_next_reminder()
+                    self._quiet_until = 0
+                    tell_loop(loop, self.changed.fire)
 
         return in_thread(job)
-
-    def report_change(self) -> None:
-        if self._reported != (self.journal.revision, self.people):
-            self._reported = self.journal.revision, self.people
-            self._quiet_until = 0
-            self.on_change()
 
     # People
 
@@ -5082,7 +5645,7 @@ class PostOffice:
         if basis == self._basis:
             return
         # An agent's process may lack the variables that `run` was given, and must still know the same people.
-        implied = {} if self.is_bridge or config.has_endpoint_sections else self.journal.rows("implied")
+        implied = {} if self.is_bridge or config.implied is None else self.journal.rows("implied")
         roster = {**{section: (row["user"], ()) for section, row in implied.items()}, **config.roster}
         by_section = {row["section"]: key for key, row in rows.items()}
         kept = {by_section[section] for section in roster if section in by_section}
@@ -5110,7 +5673,7 @@ class PostOffice:
     def _record_config(self) -> None:
         changes = self._enrol(*(person for person in self.people.values() if person.id in self.journal.rows("users")))
         if self.is_bridge:
-            recorded, implied = self.journal.rows("implied"), self._config.implied
+            recorded, implied = self.journal.rows("implied"), self._config.implied or {}
             changes += [("del", "implied", section, None) for section in recorded if section not in implied]
             changes += [("put", "implied", new, {"user": new.split()[1]}) for new in implied if new not in recorded]
         self.journal.commit(changes)
@@ -5124,16 +5687,12 @@ class PostOffice:
             raise Fault(f"There is no user {name}. The users are: {names}.", f"没有用户 {name}。现有用户：{names}。")
         return person
 
-    def peers(self, name: str) -> List[Person]:
-        own = fold(name)
-        return [person for key, person in self.people.items() if key not in (ADMIN, own)]
-
     def name_of(self, key: str) -> str:
         known = (person.name for person in self.people.values() if person.id == key)
         return next(known, None) or str(self.journal.rows("users").get(key, {}).get("name", "?"))
 
     def recipients(self, sender: Person, to: str) -> List[Person]:
-        wanted, peers = fold(unquoted(to)), self.peers(sender.name)
+        wanted, peers = fold(unquoted(to)), peers_of(sender.name, self.people)
         if wanted in self.people:
             return [self.people[wanted]]
         in_room = [peer for peer in peers if peer.section and fold(peer.section.partition(" ")[2]) == wanted]
@@ -5256,8 +5815,8 @@ class PostOffice:
         copies = [row for row in sent if row["id"] == (message_id or sent[-1]["id"])]
         if not copies:
             raise Fault(
-                "You have sent no message like that. read_messages with action=list_outbox shows them.",
-                "你没有发过这样的消息。read_messages 的 action=list_outbox 可列出已发消息。",
+                "You have sent no message like that. See read_messages action=list_outbox, or remind action=list.",
+                "你没有发过这样的消息。可用 read_messages 的 list_outbox 或 remind 的 list 查看。",
             )
         erased = {"content": "", "metadata": None, "recalled": True, "read": True}
         self.journal.commit([("set", "box/" + row["to"], row["id"], erased) for row in copies])
@@ -5314,7 +5873,7 @@ class PostOffice:
             content, start = row["content"], row.get("offset", 0)
             view = {**self.view(row), "message": ""}
             room -= len(json_bytes(reading.show(view))) + 40
-            end = start + fitting(content, room, start)
+            end = SECRETS.clear_cut(content, start + fitting(content, room, start))
             if row is not rows[0] and (end < len(content) or room < 4):
                 return
             view["message"] = content[start:end]
@@ -5538,135 +6097,110 @@ class Courier:
     HOOK_SECONDS = 30
     HOOK_TRIES = 5  # Then the hook is given up; the message itself stays in the mailbox.
 
-    def __init__(self, world: World) -> None:
-        self._world = world
-        self._post = world.post
-        self._wake = Flag()
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._post = runtime.post
         self._errands: Dict[Tuple[str, str], asyncio.Task[None]] = {}
         self._again: Set[Tuple[str, str]] = set()
-        self._seen: object = None
 
-    def look(self) -> None:
-        revisions = self._post.journal.revisions
-        state = revisions.get("hooks"), revisions.get("tasks"), self._world.config
-        if state != self._seen and any(state[:2]):
-            self._seen = state
-            self._wake.set()
+    async def _insist(self, step: Callable[[], Awaitable[T]]) -> T:
+        """A full disk or a busy journal must cost no hook, and no worker its life or its result."""
+        return await Backoff("hooks and workers are held up").insist(step, self._runtime.config.bridge)
 
     async def run(self) -> None:
-        recovered = False
+        post, runtime = self._post, self._runtime
+
+        def state() -> object:
+            return post.journal.revisions["hooks"], post.journal.revisions["tasks"], runtime.config
+
+        await post.changed.until(lambda: post.journal.revisions["hooks"] or post.journal.revisions["tasks"])
+        await self._insist(lambda: post.run(post.fail_interrupted))
         try:
-            while await self._wake.wait():
-                self._wake.clear()
-                try:
-                    if not recovered:
-                        await self._post.run(self._post.fail_interrupted)
-                        recovered = True
-                    for errand in await self._post.run(self._post.errands):
-                        self._again.add(errand)
-                        if errand not in self._errands:
-                            self._errands[errand] = spawn(self._run_errand(*errand))
-                except Exception as error:
-                    await self._pause_after(error)
+            while True:
+                seen = state()
+                for errand in await self._insist(lambda: post.run(post.errands)):
+                    self._again.add(errand)
+                    if errand not in self._errands:
+                        self._errands[errand] = spawn(self._run_errand(*errand))
+                await race(*(signal.until(lambda: state() != seen) for signal in (post.changed, runtime.changed)))  # noqa: B023
         finally:
             await cancel_all(self._errands.values())
-
-    async def _pause_after(self, error: Exception) -> None:
-        log.note(f"hooks and workers are held up: {as_fault(error).text.en}")
-        await asyncio.sleep(jittered(self._world.config.bridge.retry_max))
-        self._wake.set()
 
     async def _run_errand(self, section: str, kind: str) -> None:
         try:
             while (section, kind) in self._again:
                 self._again.discard((section, kind))
-                await (self._work(section) if kind == "worker" else self._fire_hooks(section, kind))
-        except Exception as error:
-            await self._pause_after(error)
+                await self._insist(lambda: self._work(section) if kind == "worker" else self._fire_hooks(section, kind))
         finally:
             del self._errands[section, kind]
 
     async def _fire_hooks(self, section: str, kind: str) -> None:
         done = ""
-        while section in self._world.config.sections:
-            member = self._world.config.sections[section]
+        while section in self._runtime.config.sections:
+            config = self._runtime.config
+            member = config.sections[section]
             hook = await self._post.run(self._post.next_hook, member.user, kind, done)
-            if hook is None:
+            if hook is None or (kind in config.roster[section][1] and not getattr(member, kind)):  # Until it is mended.
                 return
-            done, message = hook
-            if message and getattr(member, kind):
-                await self._fire_with_retries(member, kind, done, json_bytes(message))
-
-    async def _fire_with_retries(self, member: Member, kind: str, key: str, payload: bytes) -> None:
-        for attempt in range(1, self.HOOK_TRIES + 1):
+            done, backoff = hook[0], Backoff(f"{kind} of {member.user}", growth=4)
             try:
-                await self._fire(member, kind, payload)
-                return
-            except (Fault, OSError) as error:
-                log.note(f"{kind} of {member.user}, try {attempt} of {self.HOOK_TRIES}: {as_fault(error).text.en}")
-            if attempt < self.HOOK_TRIES:
-                await asyncio.sleep(self._world.config.bridge.retry_min * 4 ** (attempt - 1))
-                hook = await self._post.run(self._post.next_hook, member.user, kind, "")
-                if hook is None or hook[0] != key or hook[1] is None:  # It was recalled or dropped meanwhile.
-                    return
+                await backoff.insist(
+                    functools.partial(self._try_hook, member, kind, done), config.bridge, self.HOOK_TRIES
+                )
+            except Fault as fault:
+                log.note(
+                    f"{kind} of {member.user}",
+                    f"given up at try {self.HOOK_TRIES} of {self.HOOK_TRIES}: {fault.text.en}",
+                )
+
+    async def _try_hook(self, member: Member, kind: str, key: str) -> None:
+        hook = await self._post.run(self._post.next_hook, member.user, kind, "")
+        if hook and hook[0] == key and hook[1] and getattr(member, kind):  # Unless it was recalled or dropped.
+            await self._fire(member, kind, json_bytes(hook[1]))
 
     async def _fire(self, member: Member, kind: str, payload: bytes) -> None:
-        config = self._world.config
+        config = self._runtime.config
         if kind == "webhook":
-            site, headers = Http(self._world.network, member.webhook), {"Content-Type": "application/json"}
+            site, headers = Http(self._runtime.network, member.webhook), {"Content-Type": "application/json"}
             status = (await download(site, "POST", headers, payload, self.HOOK_SECONDS)).status
             failure = f"HTTP {status}" if status > 303 else ""
         else:
             env = config.child_env(member.env)
             ran = await run_program(member.on_message, config.home, env, self.HOOK_SECONDS, payload.decode() + "\n")
-            failure = f"{ran.verdict().en} {ran.errors[-200:]}" if ran.failed else ""
+            failure = f"{ran.verdict.en} {ran.errors[-200:]}" if ran.failed else ""
         if failure:
             raise Fault(failure)
 
     async def _work(self, section: str) -> None:
-        while getattr(self._world.config.sections.get(section), "worker", None):
-            agent = self._world.config.sections[section]
+        while getattr(self._runtime.config.sections.get(section), "worker", None):
+            agent = self._runtime.config.sections[section]
             task = await self._post.run(self._post.claim_task, agent)
             if task is None:
                 return
             key = task["task_id"]
-            log.note(f"worker {agent.user}: started {key}")
-            work, cancellation = spawn(self._run_worker(agent, task)), spawn(self._await_cancellation(key))
-            try:
-                await asyncio.wait([work, cancellation], return_when=asyncio.FIRST_COMPLETED)
-            finally:
-                await cancel_all([work, cancellation])
-            status, text = ("cancelled", "") if work.cancelled() else work.result()
-            log.note(f"worker {agent.user}: {key} {status}")
-            await self._insist(lambda: self._post.run(self._post.end_work, key, status, SECRETS.hide(text)))  # noqa: B023
-
-    async def _await_cancellation(self, key: str) -> None:
-        await self._insist(lambda: self._post.wait(math.inf, lambda: True, self._post.is_cancelled, key))
-
-    async def _insist(self, step: Callable[[], Awaitable[object]]) -> None:
-        """A full disk or a busy journal must cost a worker neither its life nor its result."""
-        backoff = Backoff()
-        while True:
-            with contextlib.suppress(Fault, OSError):
-                await step()
-                return
-            await asyncio.sleep(backoff.delay(self._world.config.bridge))
+            log.note(f"worker {agent.user}", f"started {key}")
+            cancellation = self._insist(functools.partial(self._post.wait, math.inf, self._post.is_cancelled, key))
+            status, text = await race(self._run_worker(agent, task), cancellation) or ("cancelled", "")
+            log.note(f"worker {agent.user}", f"{key} {status}")
+            await self._insist(functools.partial(self._post.run, self._post.end_work, key, status, text))
 
     async def _run_worker(self, agent: Agent, task: Json) -> Tuple[str, str]:
-        config = self._world.config
+        config = self._runtime.config
         env = config.child_env({"PYTHONIOENCODING": "utf-8", "XIAOZHI_TASK_ID": task["task_id"], **agent.env})
         try:
             ran = await run_program(agent.worker, config.path(agent.cwd), env, agent.timeout, task["message"])
         except (Fault, OSError) as error:
-            return "failed", str(as_fault(error))
+            return "failed", SECRETS.hide_broadly(str(as_fault(error)))
         if ran.failed:
-            return "failed", "\n".join(filter(None, (str(ran.verdict()), ran.output, ran.errors[-2000:])))
+            return "failed", "\n".join(filter(None, (str(ran.verdict), ran.output, ran.errors[-2000:])))
         return "completed", ran.output
 
 
 # ======================================================================================================================
 # Built-ins
 # ======================================================================================================================
+# Each tool is a function of its Caller and its arguments. It runs on the loop unless it is marked `blocks`, returns
+# text, and fails with a Fault: one short sentence, with what the next try needs.
 # Descriptions are short on purpose: all of them together must stay under 12 KB in either language.
 
 # ---- Files -----------------------------------------------------------------------------------------------------------
@@ -5682,6 +6216,10 @@ class Workspace:
     """`files_root`, less whatever belongs to the bridge. Every path of a file tool goes through `locate`."""
 
     def __init__(self, config: Config, writing: bool = False) -> None:
+        if not config.bridge.files_root:
+            raise Fault(
+                "The owner's files_root setting has a mistake.", "主人的 files_root 设置有误，请运行 doctor 查看。"
+            )
         self.root = os.path.realpath(config.path(config.bridge.files_root))
         if not os.path.isdir(self.root):
             if not config.path(config.bridge.files_root).startswith(config.home):  # A slip, or a disk not mounted.
@@ -5760,15 +6298,15 @@ class Workspace:
         real = self.locate(path, whole_tree)
         if not os.path.lexists(real):
             name = clip(self.shown(real), 80)
-            raise (Text(f"{name} does not exist.", f"{name} 不存在。") + self._way_to(real)).fault()
+            raise Fault(Text(f"{name} does not exist.", f"{name} 不存在。") + self._way_to(real))
         return real
 
     def _way_to(self, missing: str) -> Text:
         folder, name = os.path.split(missing)
         with contextlib.suppress(OSError):
-            close = nearest(name, (entry.name for entry in itertools.islice(self.entries(folder), 2000)))
-            if close.en:
-                return close
+            close = closest(name, (entry.name for entry in itertools.islice(self.entries(folder), 2000)))
+            if close:
+                return suggestion(self.shown(os.path.join(folder, close)))
         return Text(" Look for it with search_files.", "可用 search_files 查找。")
 
     def vacant(self, path: str, overwrite: bool) -> str:
@@ -5853,12 +6391,12 @@ def skip_lines(file: BinaryIO, count: int) -> None:
     offset=Arg(low=0),
 )
 def read_file(caller: Caller, path: str, start_line: int = 1, lines: int = 2000, offset: int = 0) -> str:
-    with Workspace(caller.world.config).open(path) as file:
+    with Workspace(caller.runtime.config).open(path) as file:
         file.seek(min(offset, 2**53))
         skip_lines(file, min(start_line - 1, sys.maxsize))
-        data = file.read(MAX_READ)
+        data = file.read(MAX_READ + MAX_SECRET)
         data = re.sub(rb"^[\x80-\xbf]{1,3}", b"", data) if offset else data  # The rest of a character.
-        start = file.tell() - len(data)
+        start, data = file.tell() - len(data), SECRETS.head(data, MAX_READ)
         size = os.fstat(file.fileno()).st_size
     *whole, rest = data.split(b"\n", min(lines, MAX_READ))
     if whole and (len(whole) == lines or start + len(data) < size):
@@ -5879,7 +6417,7 @@ FILE_CHANGES = threading.Lock()  # Two calls at once must not both pass a check,
 
 @builtin("files", "Write a text file.", "写入文本文件。", "blocks")
 def write_file(caller: Caller, path: str, content: str, overwrite: bool = False) -> str:
-    workspace, data = Workspace(caller.world.config, writing=True), content.encode("utf-8", "replace")
+    workspace, data = Workspace(caller.runtime.config, writing=True), content.encode("utf-8", "replace")
     with FILE_CHANGES:
         real = workspace.vacant(path, overwrite)
         write_atomically(real, [data], None)
@@ -5888,7 +6426,7 @@ def write_file(caller: Caller, path: str, content: str, overwrite: bool = False)
 
 @builtin("files", "Replace exact text in a file.", "替换文件中的一段文字。", "blocks")
 def edit_file(caller: Caller, path: str, old_text: str, new_text: str, replace_all: bool = False) -> str:
-    workspace = Workspace(caller.world.config, writing=True)
+    workspace = Workspace(caller.runtime.config, writing=True)
     old, new = (text.encode("utf-8", "replace") for text in (old_text, new_text))
     if not old:
         raise Fault("old_text is empty. Give the text to replace.", "old_text 不能为空，请给出要替换的文字。")
@@ -5937,7 +6475,7 @@ def split_file(file: BinaryIO, separator: bytes) -> Iterator[List[bytes]]:
 
 @builtin("files", "List a folder of the workspace.", "列出工作区里的文件夹。", "blocks", offset=Arg(low=0))
 def list_directory(caller: Caller, path: str = ".", offset: int = 0) -> str:
-    workspace = Workspace(caller.world.config)
+    workspace = Workspace(caller.runtime.config)
     folder = workspace.existing(path)
     if not os.path.isdir(folder):
         raise Fault(f"{path} is not a folder. Use read_file.", f"{path} 不是文件夹，请用 read_file。")
@@ -5968,7 +6506,7 @@ def search_files(caller: Caller, pattern: str = "", content: str = "", path: str
             "Give a short pattern (at most three *), content, or both.",
             "请给出简短的 pattern（最多三个 *）或 content。",
         )
-    workspace = Workspace(caller.world.config)
+    workspace = Workspace(caller.runtime.config)
     pattern = re.sub(r"\*+", "*", pattern.replace("**/", ""))
     matches = re.compile(fnmatch.translate(pattern if re.search(r"[*?]", pattern) else f"*{pattern}*"), re.I).match
     needle, give_up = content.encode("utf-8", "replace").lower(), time.monotonic() + SEARCH_SECONDS
@@ -6001,10 +6539,11 @@ def first_hit(file: BinaryIO, needle: bytes, give_up: float) -> str:
         if at >= 0:
             line += window.count(b"\n", 0, at)
             place = file.tell() - len(window) + at
-            start = file.seek(max(0, place - 2 * KB))
-            around = file.read(4 * KB)
-            text = around[: place - start].split(b"\n")[-1] + around[place - start :].split(b"\n")[0]
-            shown = SECRETS.hide(text.decode("utf-8", "ignore"))  # Before it is cut, or a secret could be missed.
+            start = file.seek(max(0, place - 2 * MAX_SECRET))
+            around, at = file.read(4 * MAX_SECRET), place - start
+            before = around[SECRETS.clear_cut(around, max(0, at - KB)) : at].split(b"\n")[-1]
+            after = SECRETS.head(around, at + KB)[at:].split(b"\n")[0]
+            shown = SECRETS.hide((before + after).decode("utf-8", "ignore"))
             middle = max(0, shown.lower().find(needle.decode("utf-8", "ignore").lower()))
             return f":{line}: " + shown[max(0, middle - 60) : middle + 160].strip()
         line += window.count(b"\n", 0, -len(needle))
@@ -6016,7 +6555,7 @@ def first_hit(file: BinaryIO, needle: bytes, give_up: float) -> str:
 def move_file(caller: Caller, source: str, destination: str, overwrite: bool = False) -> str:
     import shutil
 
-    workspace = Workspace(caller.world.config, writing=True)
+    workspace = Workspace(caller.runtime.config, writing=True)
     with FILE_CHANGES:
         origin = workspace.existing(source, whole_tree=True)
         if origin == workspace.root:
@@ -6032,7 +6571,7 @@ def move_file(caller: Caller, source: str, destination: str, overwrite: bool = F
 
 @builtin("files", "Size and date of a file.", "文件的大小和修改时间。", "blocks rare")
 def file_info(caller: Caller, path: str) -> str:
-    workspace = Workspace(caller.world.config)
+    workspace = Workspace(caller.runtime.config)
     real = workspace.existing(path)
     status = os.stat(real)
     kinds = {stat.S_IFDIR: tr("folder", "文件夹"), stat.S_IFREG: tr("file", "文件")}
@@ -6171,7 +6710,9 @@ def describe_binary(page: Download) -> str:
 def site_for(caller: Caller, url: str, trusted: bool = False) -> Http:
     url = unquoted(url)
     has_scheme = re.match(r"[A-Za-z][\w+.-]*:(?!\d+(/|$))", url)
-    return Http(caller.world.network, url if has_scheme else "https://" + url, trusted, not caller.member.allows("lan"))
+    return Http(
+        caller.runtime.network, url if has_scheme else "https://" + url, trusted, not caller.member.allows("lan")
+    )
 
 
 @builtin(
@@ -6190,8 +6731,8 @@ async def fetch_page(caller: Caller, url: str, max_length: int = 8000, start: in
     if not is_text(page):
         what = describe_binary(page)
         raise Fault(f"{what} Try another page.", f"{what}请换一个网页。")
-    end = start + max_length
-    title, text, whole = await in_thread(main_text, page, end)
+    title, text, whole = await in_thread(main_text, page, start + max_length)
+    end = SECRETS.clear_cut(text, start + max_length)
     lines = [title, text[start:end] or tr("(The page has no text here.)", "（网页此处没有文字。）")]
     if len(text) > end:
         lines.append(tr(f"[The page goes on: fetch with start={end}.]", f"[网页未完：用 start={end} 继续。]"))
@@ -6345,15 +6886,15 @@ class Engine:
 NO_ENGINES = Text("Every search engine is switched off.", "搜索引擎都已关闭。")
 
 
-def search_engines(world: World) -> List[Engine]:
-    services = world.config.services
+def search_engines(runtime: "Runtime") -> List[Engine]:
+    services = runtime.config.services
     urls = {
         "searxng": services.searxng,
         "bing": services.bing,
         "360": services.so360,
         "duckduckgo": services.duckduckgo,
     }
-    return [world.engines.setdefault(name + url, Engine(name, url)) for name, url in urls.items() if url]
+    return [runtime.engines.setdefault(name + url, Engine(name, url)) for name, url in urls.items() if url]
 
 
 @builtin("web", "Search the web.", "搜索网页。", count=between(1, 20))
@@ -6363,10 +6904,10 @@ async def search_web(
     query = query.encode("utf-8", "replace").decode().strip()
     if not 0 < len(query) < 500:
         raise Fault("The query needs 1 to 499 characters.", "搜索词需要 1 到 499 个字符。")
-    engines = [known for known in search_engines(caller.world) if engine in ("auto", known.name)]
+    engines = [known for known in search_engines(caller.runtime) if engine in ("auto", known.name)]
     if not engines:
         named = Text(f"The engine {engine} is not set up.", f"搜索引擎 {engine} 未配置。")
-        raise (NO_ENGINES if engine == "auto" else named).fault()
+        raise Fault(NO_ENGINES if engine == "auto" else named)
     hits: Dict[str, Hit] = {}
     insist = all(known.state in Engine.REST_SECONDS for known in engines)  # The network may be back.
     for known in engines:
@@ -6390,7 +6931,7 @@ async def search_web(
 
 @builtin("web", "State of the search engines.", "各搜索引擎的状态。", "rare")
 def search_status(caller: Caller) -> str:
-    states = "\n".join(engine.status() for engine in search_engines(caller.world))
+    states = "\n".join(engine.status() for engine in search_engines(caller.runtime))
     return states or str(NO_ENGINES)
 
 
@@ -6436,7 +6977,7 @@ async def find_place(caller: Caller, city: str) -> Json:
     stem = re.sub(r"(?<=..)(市.*|[县区]| city| shi)$", "", name, count=1, flags=re.I)
     names = [name, stem, stem.replace(" ", "") if name.isascii() else stem + "市"]
     language = "en" if name.isascii() else "zh"  # It also chooses the index that is searched.
-    url = caller.world.config.services.geocoding
+    url = caller.runtime.config.services.geocoding
     asked = (ask_service(caller, url, name=form, language=language, count=20) for form in dict.fromkeys(names))
     places = [as_dict(place) for reply in await asyncio.gather(*asked) for place in as_list(reply.get("results"))]
     places = [p for p in places if "latitude" in p and fold(region) in fold(f"{p.get('admin1')}/{p.get('country')}")]
@@ -6456,13 +6997,13 @@ async def find_place(caller: Caller, city: str) -> Json:
 
 @builtin("weather", "Weather now and for five days. Omit city for home.", "当前和未来五天的天气。本地可省略 city。")
 async def get_weather(caller: Caller, city: str = "") -> str:
-    city = unicodedata.normalize("NFKC", city.strip() or caller.world.config.bridge.city)[:100]
+    city = unicodedata.normalize("NFKC", city.strip() or caller.runtime.config.bridge.city)[:100]
     if not city:
         raise Fault("Say which city; the owner has set no default city.", "请说明是哪个城市；主人还没有设置默认城市。")
     place = await find_place(caller, city)
     forecast = await ask_service(
         caller,
-        caller.world.config.services.forecast,
+        caller.runtime.config.services.forecast,
         latitude=place["latitude"],
         longitude=place.get("longitude"),
         current="temperature_2m,apparent_temperature,relative_humidity_2m,weather_code,wind_speed_10m",
@@ -6614,16 +7155,16 @@ def parse_time(text: str) -> float:
     timezone=hint("Only for elsewhere: Europe/Paris or +01:00", "仅外地需要：Europe/Paris 或 +01:00"),
 )
 async def get_current_time(caller: Caller, timezone: str = "") -> str:
-    is_local = fold(timezone) in ("", "local", "本地", "当地")
+    is_local = fold(timezone) in (*NOTHING, "local", "本地", "当地")
     zone = None if is_local else await in_thread(parse_zone, timezone)
     return spoken_time(time.time(), zone)
 
 
 @contextlib.contextmanager
 def open_notes(caller: Caller) -> Iterator[Tuple[Journal, str]]:
-    table = "notes/" + caller.world.post.person(caller.member.user).id
-    with caller.world.notes.open():
-        yield caller.world.notes, table
+    table = "notes/" + caller.runtime.post.person(caller.member.user).id
+    with caller.runtime.notes.open():
+        yield caller.runtime.notes, table
 
 
 @builtin("system", "Save a note.", "记一条笔记。")
@@ -6638,7 +7179,7 @@ async def add_note(caller: Caller, content: str) -> str:
             notes.commit([("put", table, random_id(), {"time": int(time.time()), "content": content})])
             return len(notes.rows(table))
 
-    await caller.world.post.enrol(caller.member.user)  # So that the notes follow a rename, as mail does.
+    await caller.runtime.post.enrol(caller.member.user)  # So that the notes follow a rename, as mail does.
     count = await in_thread(add)
     return tr(f"Saved as note {count}.", f"已记下，是第 {count} 条笔记。")
 
@@ -6657,11 +7198,15 @@ def list_notes(caller: Caller) -> str:
     "Delete all my notes, or only note `number`.",
     "删除我的全部笔记，或只删第 number 条。",
     "blocks rare",
-    number=Arg(low=1),
+    number=Arg(low=1, never_blank=True),
 )
 def clear_notes(caller: Caller, number: int = 0) -> str:
     with open_notes(caller) as (notes, table):
-        keys = list(notes.rows(table))[slice(number - 1, number) if number else slice(None)]
+        keys = list(notes.rows(table))
+        if number > len(keys):
+            raise Fault(f"There are only {len(keys)} notes.", f"一共只有 {len(keys)} 条笔记。")
+        if number:
+            keys = [keys[number - 1]]
         notes.commit([("del", table, key, None) for key in keys])
     return tr(f"Deleted {len(keys)} note(s).", f"已删除 {len(keys)} 条笔记。")
 
@@ -6842,7 +7387,7 @@ class QrCode:
 
 @builtin("system", "Save a QR code as an image file.", "生成二维码图片文件。", "blocks rare", size=between(1, 4096))
 def qrcode_gen(caller: Caller, text: str, size: int = 256) -> str:
-    image, workspace = QrCode(text).png(size), Workspace(caller.world.config, writing=True)
+    image, workspace = QrCode(text).png(size), Workspace(caller.runtime.config, writing=True)
     path = workspace.vacant(random_id("qrcode-", 4) + ".png", overwrite=False)
     write_atomically(path, [image], None)
     return tr("Saved in the workspace as ", "已保存到工作区：") + workspace.shown(path)
@@ -6991,7 +7536,7 @@ def calculate(caller: Caller, expression: str) -> str:
 
 @builtin("system", "Check that the bridge works.", "桥接自检。", "blocks rare")
 def self_test(caller: Caller) -> str:
-    config = caller.world.config
+    config = caller.runtime.config
     lines, failed = [f"xiaozhi-bridge {__version__}, Python {sys.version.split()[0]}, {sys.platform}"], False
     folders: Dict[str, Callable[[], str]] = {
         tr("workspace", "工作区"): lambda: Workspace(config).root,
@@ -7004,12 +7549,12 @@ def self_test(caller: Caller) -> str:
         except (Fault, OSError) as error:
             lines.append(f"{label}: {error.strerror if isinstance(error, OSError) else error}")
             failed = True
-    if config.problems:
+    if config.faults:
         lines.append(tr("bridge.ini has mistakes; run doctor.", "bridge.ini 有错误，请运行 doctor。"))
-    for name, upstream in list(caller.world.upstreams.items()):
-        lines.append(f"{name}: {upstream.state}, {len(upstream.definitions)} " + tr("tools", "个工具"))
-        failed |= upstream.state == "failed"
-    if failed or config.problems:
+    for name, upstream in list(caller.runtime.upstreams.items()):
+        lines.append(f"{name}: {UPSTREAM_STATES[upstream.state]}, {len(upstream.definitions)} " + tr("tools", "个工具"))
+        failed |= upstream.state is UpstreamState.FAILED
+    if failed or config.faults:
         return "\n".join([*lines, tr("Something needs attention.", "有问题需要处理。")])
     return "\n".join([*lines, tr("All is well.", "一切正常。")])
 
@@ -7106,7 +7651,7 @@ def hash_calc(caller: Caller, text: str, algorithm: str = "sha256") -> str:
 
 REGEX_SECONDS = 2
 MAX_MATCHES = 50
-# A match cannot be interrupted and holds the interpreter's lock, so a risky one runs this in a process of its own.
+# A match cannot be interrupted and holds the interpreter's lock, so it runs this in a process of its own.
 REGEX_PROGRAM = f"""import itertools, json, re, sys
 if sys.platform == "linux":
     import resource
@@ -7116,33 +7661,23 @@ found = itertools.islice(re.finditer(pattern, text), {MAX_MATCHES + 1})
 print(json.dumps([match.regs[:10] for match in found]))"""
 
 
-def is_surely_quick(pattern: str, text: str) -> bool:
-    repeats = sum(map(pattern.count, "*+?{"))
-    steps: int = (len(text) + 2) ** min(repeats + 1, 30) * 2 ** pattern.count("|") * len(pattern)
-    # `steps` bounds the work unless a group or a back-reference is repeated, or a count is huge.
-    return steps < 5_000_000 and not re.search(r"\)\s*[*+{]|#|\\\d|\(\?P=|\d{4}", pattern)
-
-
 @builtin("dev", "Find the matches of a regular expression.", "测试正则表达式。")
 async def regex_test(caller: Caller, pattern: str, text: str) -> str:
     try:
         if len(pattern) > 1000:
             raise ValueError("longer than 1000 characters")
-        compiled = await in_thread(re.compile, pattern)
+        await in_thread(re.compile, pattern)
     except (re.error, ValueError, OverflowError) as error:
         raise Fault(f"The pattern is not valid: {error}", f"正则表达式无效：{error}") from None
-    if is_surely_quick(pattern, text):
-        found = [match.regs[:10] for match in itertools.islice(compiled.finditer(text), MAX_MATCHES + 1)]
-    else:
-        config, command = caller.world.config, (sys.executable, "-ISc", REGEX_PROGRAM)
-        ran = await run_program(command, config.home, config.child_env(), REGEX_SECONDS, to_json([pattern, text]))
-        if ran.failed:
-            raise Fault("The pattern takes too long on this text. Simplify it.", "正则表达式耗时太长，请简化。")
-        found = from_json(ran.output)
+    config, command = caller.runtime.config, (sys.executable, "-ISc", REGEX_PROGRAM)
+    ran = await run_program(command, config.home, config.child_env(), REGEX_SECONDS, to_json([pattern, text]))
+    if ran.failed:
+        raise Fault("The pattern takes too long on this text. Simplify it.", "正则表达式耗时太长，请简化。")
+    found = from_json(ran.output)
     count = f"{MAX_MATCHES}+" if len(found) > MAX_MATCHES else len(found)
     lines = [tr(f"{count} match(es)", f"{count} 处匹配")]
     for spans in found[:MAX_MATCHES]:
-        whole, *groups = (None if start < 0 else clip(SECRETS.hide(text[start:end]), 200) for start, end in spans)
+        whole, *groups = (None if start < 0 else clip(text[start:end], 200) for start, end in spans)
         lines.append(f"@{spans[0][0]}: {whole}" + (f" {to_json(groups)}" if groups else ""))
     return "\n".join(lines)
 
@@ -7158,7 +7693,7 @@ def named_host(host: str, port: int = 80) -> str:
 @builtin("dev", "Look up a domain's addresses.", "查询域名的 IP 地址。", "blocks")
 def dns_lookup(caller: Caller, domain: str) -> str:
     host = named_host(domain)
-    found = caller.world.network.resolve(host, 80, not caller.member.allows("lan"))
+    found = caller.runtime.network.resolve(host, 80, not caller.member.allows("lan"))
     return f"{host}: " + ", ".join(dict.fromkeys(entry[4][0] for entry in found))
 
 
@@ -7169,7 +7704,10 @@ async def http_request(
     method = method.strip().upper() or "GET"
     given = {name.title(): str(value) for name, value in (headers or {}).items()}
     if method not in ("GET", "HEAD", "POST", "PUT", "PATCH", "DELETE", "OPTIONS"):
-        raise Fault("method must be GET, HEAD, POST, PUT, PATCH, DELETE or OPTIONS.", "method 只能是常见的 HTTP 方法。")
+        raise Fault(
+            "method must be GET, HEAD, POST, PUT, PATCH, DELETE or OPTIONS.",
+            "method 请用 GET、POST、PUT 或 DELETE 等。",
+        )
     for name, value in given.items():
         ours = name in ("Host", "Content-Length", "Transfer-Encoding", "Connection") or name.startswith("Proxy-")
         if ours or not is_plain_header(name, value):
@@ -7181,7 +7719,7 @@ async def http_request(
     page = await download(site, method, body=body.encode("utf-8", "replace") if body else None)
     text = await in_thread(lambda: readable(decode_page(page))) if is_text(page) else describe_binary(page)
     more = tr("\n[The rest was left out.]", "\n[其余内容已省略。]") if len(text) > 30000 or not page.complete else ""
-    return f"HTTP {page.status} {clip(page.headers.get('Content-Type', ''), 100)}\n{text[:30000]}{more}"
+    return f"HTTP {page.status} {clip(page.headers.get('Content-Type', ''), 100)}\n{SECRETS.head(text, 30000)}{more}"
 
 
 @builtin(
@@ -7195,9 +7733,9 @@ async def http_request(
 def port_check(caller: Caller, host: str, port: int, timeout: int = 3000) -> str:
     name = named_host(host, port)
     try:  # Never through the proxy, which says yes to any port.
-        caller.world.network.dial(name, port, timeout / 1000, not caller.member.allows("lan")).close()
+        caller.runtime.network.dial(name, port, timeout / 1000, not caller.member.allows("lan")).close()
     except Unsent as fault:
-        if fault.kind != "network":
+        if fault.cause is not Cause.NETWORK:
             raise
         return tr(f"Port {port} of {name} is closed, or does not answer.", f"{name} 的端口 {port} 不通。")
     return tr(f"Port {port} of {name} is open.", f"{name} 的端口 {port} 是开放的。")
@@ -7217,7 +7755,7 @@ def first_installed(*names: str) -> Optional[str]:
 async def run_in_workspace(
     caller: Caller, command: Union[str, Sequence[str]], timeout: float, stdin: str = "", encoding: str = "utf-8"
 ) -> Finished:
-    config = caller.world.config
+    config = caller.runtime.config
     env = config.child_env({"PYTHONIOENCODING": encoding})
     return await run_program(command, (await in_thread(Workspace, config)).root, env, timeout, stdin, encoding)
 
@@ -7287,22 +7825,19 @@ def message_line(message: Json, outgoing: bool = False) -> str:
     return f"{party} [{' '.join(filter(None, tags))}]: {text}{'…' if 'partial' in message else ''}"
 
 
-def wait_allowed(caller: Caller, seconds: float) -> float:
-    """A wait at the Xiaozhi door ends before the call's deadline does."""
-    return min(seconds, caller.member.call_deadline * 0.8) if caller.door.is_spoken else seconds
-
-
 async def wait_for_post(caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
-    await caller.world.post.wait(wait_allowed(caller, seconds), lambda: caller.patient, check, *args)
+    if seconds and caller.patient:
+        arrival = caller.runtime.post.wait(min(seconds, caller.longest_wait), check, *args)
+        await race(arrival, caller.changed.until(lambda: not caller.patient))
 
 
 async def take_mail(caller: Caller, reading: Reading, wait_seconds: float) -> None:
     """Fill `reading`. If the answer can no longer be delivered, the mail is unread again."""
-    post, user = caller.world.post, caller.member.user
+    post, user = caller.runtime.post, caller.member.user
     await wait_for_post(caller, wait_seconds, post.has_unread, user, reading.sender, reading.conversation)
     if caller.gone:
         return
-    taking = post.begin(post.take, user, reading)
+    taking = post.run(post.take, user, reading)
     delivered = False
     try:
         await asyncio.shield(taking)
@@ -7315,15 +7850,15 @@ async def take_mail(caller: Caller, reading: Reading, wait_seconds: float) -> No
 
 
 def list_users(caller: Caller) -> List[Json]:
-    people = [person for person in caller.world.post.people.values() if person.id != ADMIN]
+    people = [person for person in caller.runtime.post.people.values() if person.id != ADMIN]
     kinds = ["speaker" if person.section.startswith("endpoint") else "agent" for person in people]
     return [{"agent_id": p.name, "agent_name": p.label or p.name, "kind": kind} for p, kind in zip(people, kinds)]
 
 
 async def recall_message(caller: Caller, message_id: str, to: str = "", words: str = "") -> str:
-    post = caller.world.post
+    post = caller.runtime.post
     was_read = await post.run(post.recall, caller.member.user, message_id.strip(), to, words)
-    late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text("", "")
+    late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text()
     return answer(caller, {"status": "recalled", "was_read": was_read}, Text("Recalled.", "已撤回。") + late)
 
 
@@ -7347,14 +7882,16 @@ async def send_message(
     reply_to: str = "",
     metadata: Optional[Json] = None,
 ) -> str:
-    post, user = caller.world.post, caller.member.user
+    post, user = caller.runtime.post, caller.member.user
     if content and message and content != message:
         raise Fault("Give either content or message.", "content 和 message 请二选一。")
     if action == "recall":
         return await recall_message(caller, msg_id, to, content or message)
+    if action == "list_users" and (content or message):
+        raise Fault("To send that, use action=send.", "要发送消息请用 action=send。")
     if action == "list_users":
         await post.refresh()
-        peers = list_names(post.peers(user))
+        peers = list_names(peers_of(user, post.people))
         words = Text(f"You are {user}. Others: {peers}", f"你是{user}。其他用户：{peers}")
         return answer(caller, {"you": user, "agents": list_users(caller)}, words)
     extra = {"conversation_id": conversation_id, "reply_to": reply_to, "metadata": metadata}
@@ -7383,7 +7920,7 @@ async def read_messages(
     limit: int = 500,
     from_: str = "",
 ) -> str:
-    post, user = caller.world.post, caller.member.user
+    post, user = caller.runtime.post, caller.member.user
     if action == "get_position":
         unread, total = await post.run(post.position, user, from_)
         words = Text(f"{unread} unread of {total}.", f"共 {total} 条，未读 {unread} 条。")
@@ -7394,7 +7931,7 @@ async def read_messages(
         return answer(caller, {"unread": count}, words)
     if action != "read":
         return await list_box(caller, action == "list_outbox", limit, from_)
-    reading = Reading(caller.room(), with_iso_times if caller.door.is_exact else message_line, limit)
+    reading = Reading(caller.room, with_iso_times if caller.door.is_exact else message_line, limit)
     reading.sender = from_
     await take_mail(caller, reading, wait_seconds)
     lines, left = [message_line(message) for message in reading.taken], reading.left
@@ -7405,7 +7942,7 @@ async def read_messages(
 
 
 async def list_box(caller: Caller, outbox: bool, limit: int, sender: str) -> str:
-    post = caller.world.post
+    post = caller.runtime.post
     messages, total = await post.run(post.listing, caller.member.user, outbox, limit, sender)
     lines, older = [message_line(message, outbox) for message in messages], total - len(messages)
     if older:
@@ -7429,15 +7966,21 @@ async def remind(
     action: Literal["set", "list", "recall"] = "set",
     msg_id: str = "",
 ) -> str:
-    post, user = caller.world.post, caller.member.user
+    post, user = caller.runtime.post, caller.member.user
     if action == "recall" and not msg_id:
         raise Fault("Give the msg_id, which action=list shows.", "请给出 msg_id，可用 action=list 查看。")
     if action == "recall":
         return await recall_message(caller, msg_id)
     if action == "list":
         waiting = await post.run(post.reminders, user, "" if fold(to) in EVERYONE else to)
+        waiting = [reminder for reminder in waiting if fold(content) in fold(reminder["message"])]
         lines = "\n".join(message_line(reminder, outgoing=True) for reminder in waiting)
         return answer(caller, {"reminders": with_iso_times(waiting)}, lines or tr("No reminders.", "没有待发的提醒。"))
+    if msg_id:
+        raise Fault(
+            "To change a reminder, recall it, and set a new one without msg_id.",
+            "要改提醒，请先撤回，再不带 msg_id 重新设置。",
+        )
     if (in_seconds and at.strip()) or (in_seconds is None and not at.strip()):
         raise Fault("Give either at or in_seconds.", "请给出 at 或 in_seconds，二选一。")
     due = parse_time(at) if at.strip() else time.time() + (in_seconds or 0)
@@ -7476,11 +8019,11 @@ async def create_task(
     metadata: Optional[Json] = None,
     expects_response: bool = True,
 ) -> str:
-    post, user = caller.world.post, caller.member.user
+    post, user = caller.runtime.post, caller.member.user
     extra = {"conversation_id": conversation_id or None, "reply_to": reply_to or None, "metadata": metadata}
     task = await post.run(post.create_task, user, to, message, extra, expects_response)
     text = Text(f"Gave {task['task_id']} to {task['to']}.", f"已把任务 {task['task_id']} 交给{task['to']}。")
-    for agent in caller.world.config.agents:
+    for agent in caller.runtime.config.all(Agent):
         if agent.user == task["to"] and agent.worker and not post.accepts(agent, user):
             text += Text(
                 " You are not in its accept_from, so it is not woken.", "你不在它的 accept_from 里，它不会被自动唤醒。"
@@ -7495,7 +8038,7 @@ async def create_task(
     wait_seconds=WAIT,
 )
 async def get_task(caller: Caller, task_id: str = "", wait_seconds: float = 0) -> str:
-    post, user = caller.world.post, caller.member.user
+    post, user = caller.runtime.post, caller.member.user
     if not task_id.strip():
         tasks = await post.run(post.tasks, user)
         last_ended = [task for task in tasks if task["status"] in ENDED][-10:]
@@ -7522,7 +8065,7 @@ async def reply_task(
     message: str = "",
     metadata: Optional[Json] = None,
 ) -> str:
-    post = caller.world.post
+    post = caller.runtime.post
     task = await post.run(post.reply_task, caller.member.user, task_id, status, message.strip(), metadata)
     return answer(caller, task, f"{task['task_id']} {STATUSES[status]}")
 
@@ -7534,7 +8077,7 @@ async def reply_task(
     "agents",
 )
 async def agent_register(caller: Caller, agent_id: str, agent_name: str = "") -> str:
-    post, named = caller.world.post, caller.member.user
+    post, named = caller.runtime.post, caller.member.user
     person = await post.run(post.register, named or agent_id, agent_name, bool(named))
     if not caller.member.user:
         caller.member = dataclasses.replace(caller.member, user=person.name)
@@ -7546,7 +8089,7 @@ async def agent_register(caller: Caller, agent_id: str, agent_name: str = "") ->
 
 @builtin("messages", "List the agents and speakers.", "列出所有智能体和音箱。", "agents")
 async def agent_list(caller: Caller) -> str:
-    await caller.world.post.refresh()
+    await caller.runtime.post.refresh()
     return to_json({"you": caller.member.user or None, "agents": list_users(caller)})
 
 
@@ -7561,7 +8104,7 @@ async def agent_list(caller: Caller) -> str:
 async def get_messages(
     caller: Caller, limit: int = 20, unread_only: bool = False, conversation_id: str = "", wait_seconds: float = 0
 ) -> str:
-    reading = Reading(caller.room(), with_iso_times, limit, unread_only)
+    reading = Reading(caller.room, with_iso_times, limit, unread_only)
     reading.conversation = conversation_id
     await take_mail(caller, reading, wait_seconds)
     return to_json({"messages": with_iso_times(reading.taken), "more": reading.left})
@@ -7726,10 +8269,10 @@ class ToolIndex:
         self._damping = [self.SATURATION * (1 - self.LENGTH + self.LENGTH * length / usual) for length in lengths]
 
     def _counts(self, tool: Tool) -> Dict[str, float]:
-        properties = as_dict(as_dict(tool.definition.get("inputSchema")).get("properties"))
+        properties = as_dict(tool.schema(CLOUD).get("properties"))
         arguments = " ".join(f"{name} {as_dict(node).get('description', '')}" for name, node in properties.items())
         fields = (
-            (self.NAME, f"{tool.group} {getattr(tool, 'original', tool.name)}"),
+            (self.NAME, f"{tool.source.name} {tool.own_name}"),
             (self.PROSE, f"{tool.keywords} {tool.description[: self.MAX_PROSE]}"),
             (self.ARGUMENTS, arguments[: self.MAX_PROSE]),
         )
@@ -7760,47 +8303,80 @@ class ToolIndex:
 
 
 # ======================================================================================================================
-# Serving
+# Catalogs
 # ======================================================================================================================
+# Which tools there are, and which of them each caller has. None of these objects changes, beyond remembering what it
+# has worked out; a change of the config or of an upstream's tools makes new ones. A schema is written out only when
+# its tool is about to be shown.
 
 ENVELOPE_BYTES = 220  # A reply's JSON around its text or its tools, with an id of up to a hundred bytes.
-FOOTER_BYTES = 140  # The line that says how to get the next page.
-NOTICE_BYTES = 170  # The line about unread mail.
-MAX_HELD_BYTES = 8 * MB  # Or the newest alone, if that is larger.
-MAX_HELD = 500
-SELF_HOSTED_CLIENT = "XiaozhiMCPEndpointClient"
-MAX_DEFERRED = 4000  # Requests of one connection that wait for upstreams to start, or for the post office.
 
 
-def selects(globs: Words, tool: Tool) -> bool:
-    """Whether `tools =` picks a tool: the last glob that matches its name or group decides."""
-    names = [tool.name.lower(), tool.spoken_name.lower(), tool.group.lower()]
-    if isinstance(tool, UpstreamTool):
-        names.append(f"{tool.group}_{tool.original}".lower())
+def exact_word(kind: str, name: str) -> str:
+    """What means this one group, upstream or tool in `tools =`, whatever its name holds."""
+    return kind + ":" + re.sub(r"[\s*?%、']", lambda mark: quote(mark.group(), ""), name)
+
+
+def words_for(tool: Tool) -> List[str]:
+    """All that a glob may match to pick a tool."""
+    names = {tool.name, tool.spoken_name}
+    words = [*names, tool.source.name, exact_word(*tool.source), *("tool:" + name for name in names)]
+    if tool.source.kind == "upstream":
+        words.append(f"{tool.source.name}_{tool.own_name}")
+    return [word.lower() for word in words]
+
+
+def selects(globs: Sequence[str], tool: Tool) -> bool:
+    """Whether `tools =` picks a tool: the last glob that matches decides. Only a glob with a colon sees a kind."""
     for glob in reversed(globs):
         pattern = glob.lstrip("-").lower()
-        if pattern == "*" or any(fnmatch.fnmatchcase(name, pattern) for name in names):
+        words = (word for word in words_for(tool) if ":" in pattern or not re.match("(group|upstream|tool):", word))
+        if pattern == "*" or any(fnmatch.fnmatchcase(word, pattern) for word in words):
             return not glob.startswith("-")
     return bool(globs) and globs[0].startswith("-")
 
 
+def switched(globs: Words, spellings: List[str], tools: List[Tool], on: bool) -> Words:
+    """The globs with these tools switched, and no other. Each of `spellings` means just them; the first is written.
+
+    Off is one more word at the end. On takes that word away, so that what was off before it stays off.
+    """
+    if not globs or (globs[0].startswith("-") and globs[0] != "-*"):  # Write out what the first word implies.
+        globs = ("*" if globs else "-*", *globs)
+    removals = ["-" + spelling.lower() for spelling in spellings]
+    if not on:
+        return globs if globs[-1].lower() in removals else (*globs, "-" + spellings[0])
+    last = max((place for place, glob in enumerate(globs) if glob.lower() in removals), default=len(globs))
+    rest = globs[:last] + globs[last + 1 :]
+    additions = ((*rest[:place], spellings[0], *rest[place:]) for place in range(1, len(rest) + 1))
+    return next(words for words in (rest, *additions) if any(selects(words, tool) for tool in tools))
+
+
 def is_offered(tool: Tool, member: Member, door: Door) -> bool:
-    if tool.group == OWN:
-        return not door.is_exact
+    if isinstance(tool, Builtin):
+        if tool.source.name == OWN:
+            return not door.is_exact
+        if not member.allows(tool.source.name) or (tool.is_for_agents and door.is_spoken):
+            return False
     implied = ("*" if tool.pinned else "-*",) if isinstance(member, Agent) else ()
-    return selects(implied + member.tools, tool) and (not isinstance(tool, Builtin) or member.allows(tool.group))
+    return selects(implied + member.tools, tool)
+
+
+def is_own(tool: Tool) -> bool:
+    return tool.source == ("group", OWN)
 
 
 class Catalog:
     """The tools of one kind of caller."""
 
     MAX_MISSES = 20  # Tools found too large for what is left of a list, before we stop looking for one that fits.
+    EVERYDAY = "get_current_time get_weather search_web fetch_page calculate add_note list_notes read_file".split()
 
     def __init__(self, tools: Iterable[Tool], door: Door) -> None:
         self._door = door
         self.tools = {tool.name: tool for tool in tools}
         self.by_any_name = {**{tool.spoken_name: tool for tool in self.tools.values()}, **self.tools}
-        self.offered = [tool for tool in self.tools.values() if tool.group != OWN]
+        self.offered = [tool for tool in self.tools.values() if not is_own(tool)]
 
     @functools.cached_property
     def index(self) -> ToolIndex:
@@ -7815,7 +8391,7 @@ class Catalog:
             return listing
         if budget < 2 * MIN_MESSAGE_BYTES:  # Our own descriptions are short, and worth cutting only for the tightest.
             levels = range(len(PROSE_LEVELS))
-        groups = ", ".join(dict.fromkeys(tool.group for tool in self.offered if not tool.pinned))
+        groups = ", ".join(dict.fromkeys(tool.source.name for tool in self.offered if not tool.pinned))
         prefaces = {**prefaces, "find_tools": f"({groups[: fitting(groups, 200)]}) "}
         chosen = set(itertools.islice(self._choose(levels[-1], room, prefaces), most))
         return self._listing([tool for tool in self.tools.values() if tool in chosen], levels, room, prefaces)
@@ -7840,11 +8416,11 @@ class Catalog:
         def with_bytes_so_far(tools: List[Tool]) -> Iterator[Tuple[int, Tool]]:
             return zip(itertools.accumulate(len(tool.entry(self._door, level)) for tool in tools), tools)
 
-        yield from sorted((tool for tool in self.tools.values() if tool.pinned), key=lambda tool: tool.group != OWN)
-        shares: Dict[str, List[Tool]] = collections.defaultdict(list)
-        for tool in self.offered:
+        yield from sorted((tool for tool in self.tools.values() if tool.pinned), key=is_own, reverse=True)
+        shares: Dict[Optional[Source], List[Tool]] = collections.defaultdict(list)
+        for tool in sorted(self.offered, key=lambda tool: tool.name not in self.EVERYDAY):
             if not (tool.pinned or tool.rare):
-                shares["" if isinstance(tool, Builtin) else "/" + tool.group].append(tool)
+                shares[None if isinstance(tool, Builtin) else tool.source].append(tool)
         for _, tool in heapq.merge(*map(with_bytes_so_far, shares.values()), key=operator.itemgetter(0)):
             yield tool
         yield from (tool for tool in self.offered if tool.rare)
@@ -7863,7 +8439,54 @@ class Catalog:
         return b""
 
 
-class Held:
+@functools.lru_cache(maxsize=2)
+def builtins_in(language: str) -> List[Tool]:
+    return [Builtin(name) for name in BUILTINS]
+
+
+class Toolbox:
+    """Every tool that there is at one moment, switched on or not."""
+
+    def __init__(self, config: Config, upstreams: Iterable[Upstream]) -> None:
+        declared = [DeclaredTool(spec) for spec in config.all(Declared) if spec.enabled]
+        self.tools = {tool.name: tool for tool in [*builtins_in(Text.language), *declared]}
+        for upstream in upstreams:
+            for tool in name_tools(upstream, config.all(Server), self.tools):
+                self.tools[tool.name] = tool
+        self.made = time.time()
+        self._catalogs: Dict[object, Catalog] = {}
+
+    def find(self, name: str) -> Optional[Tool]:
+        return next((tool for tool in self.tools.values() if name in (tool.name, tool.spoken_name)), None)
+
+    def catalog(self, member: Member, door: Door) -> Catalog:
+        key = door, type(member), member.tools, member.enable, member.disable
+        if key not in self._catalogs:
+            self._catalogs[key] = Catalog(
+                (tool for tool in self.tools.values() if is_offered(tool, member, door)), door
+            )
+        return self._catalogs[key]
+
+    def spellings(self, kind: str, name: str, meant: List[Tool]) -> List[str]:
+        """The words for `tools =` that mean these tools and no other, the plainest first."""
+        is_plain = exact_word("", name) == ":" + name and name.lower() not in GROUPS and not name.startswith("-")
+        is_plain = is_plain and not any(selects([name], tool) for tool in set(self.tools.values()).difference(meant))
+        return [name, exact_word(kind, name)] if is_plain else [exact_word(kind, name)]
+
+
+# ======================================================================================================================
+# Runtime
+# ======================================================================================================================
+# What the sessions of one process share. `now` is the one source of truth for the config, the tools and the people. It
+# is replaced whole, on the loop, and then `changed` fires; any thread may read it. The only things that are looked at
+# again and again are the files, which other processes write.
+
+FOOTER_BYTES = 140  # The line that says how to get the next page.
+MAX_HELD_BYTES = 8 * MB
+MAX_HELD = 500
+
+
+class HeldResult:
     """The text of a slow or long call, kept for `get_result`."""
 
     def __init__(self, owner: str) -> None:
@@ -7871,10 +8494,15 @@ class Held:
         self.owner = owner
         self.text = ""
         self.failed = False
-        self.ready = Flag()
+        self.is_ready = False
+        self.changed = Signal()
         self.touched = time.monotonic()
         self._starts = [0]  # Of each page so far.
         self._last = 0
+
+    def weight(self) -> int:
+        """About the bytes that it takes. A small one counts for more, which also bounds their number."""
+        return max(len(self.text) * (1 if self.text.isascii() else 3), MAX_HELD_BYTES // MAX_HELD)
 
     def running(self) -> str:
         return tr(
@@ -7899,58 +8527,235 @@ class Held:
         )
 
 
-class Shelf:
-    """All held results, bounded in number, size and age."""
+class HeldResults:
+    """All held results, bounded in size and age. Whoever has more than an equal share makes the room."""
 
     def __init__(self) -> None:
-        self._held: Dict[str, Held] = {}
+        self._held: Dict[str, HeldResult] = {}
 
-    def add(self, owner: str) -> Held:
-        held = Held(owner)
+    def add(self, owner: str) -> HeldResult:
+        held = HeldResult(owner)
         self._held[held.id] = held
         return held
 
-    def fill(self, held: Held, text: str, failed: bool) -> None:
-        held.text, held.failed, held.touched = text, failed, time.monotonic()
-        held.ready.set()
-        ended = [other for other in self._held.values() if other.ready.is_set and other is not held]
-        count, size = len(ended), sum(sys.getsizeof(other.text) for other in [*ended, held])
-        for other in sorted(ended, key=operator.attrgetter("touched")):
-            if count < MAX_HELD and size <= MAX_HELD_BYTES:
-                break
-            count, size = count - 1, size - sys.getsizeof(self._held.pop(other.id).text)
+    def fill(self, held: HeldResult, text: str, failed: bool) -> None:
+        held.text, held.failed, held.touched, held.is_ready = text, failed, time.monotonic(), True
+        held.changed.fire()
+        weights: Dict[str, int] = collections.Counter()
+        for other in self._held.values():
+            weights[other.owner] += other.weight()
+        for other in sorted(self._held.values(), key=lambda other: (other.owner != held.owner, other.touched)):
+            limit = MAX_HELD_BYTES if other.owner == held.owner else 2 * MAX_HELD_BYTES  # Another's is the last resort.
+            is_over = sum(weights.values()) > limit and weights[other.owner] > MAX_HELD_BYTES / len(weights)
+            if is_over and other.is_ready and other is not held:
+                weights[other.owner] -= self._held.pop(other.id).weight()
 
-    def get(self, key: str, owner: str) -> Held:
+    def get(self, key: str, owner: str) -> HeldResult:
         """The owner's result of that id; with no id, their newest."""
         newest = next((held for held in reversed(self._held.values()) if held.owner == owner), None)
         held = self._held.get(key) if key else newest
+        if not (key or held):
+            raise Fault("No result is waiting. Make the call again.", "没有待取的结果，请重新调用。")
         if held is None or held.owner != owner:
             wrong = Text("That result has expired, or the id is wrong.", "该结果已过期，或 id 不正确。")
             advice = Text(" Leave id out for the newest.", "不带 id 可获取最新的结果。")
-            raise (wrong + advice if newest else wrong).fault()
+            raise Fault(wrong + advice if newest else wrong)
         held.touched = time.monotonic()
         return held
 
     def expire(self, seconds: float) -> None:
         for held in list(self._held.values()):
-            if held.ready.is_set and time.monotonic() - held.touched > seconds:
+            if held.is_ready and time.monotonic() - held.touched > seconds:
                 del self._held[held.id]
+
+
+@dataclasses.dataclass
+class CallCounts:
+    calls: int = 0
+    errors: int = 0
+    seconds: float = 0
+
+
+class Snapshot(NamedTuple):
+    config: Config
+    toolbox: Toolbox
+    people: Dict[str, Person]
+
+
+def prepare_loop() -> None:
+    def report(_: object, context: Json) -> None:
+        error = context.get("exception")
+        if error and not isinstance(error, (Fault, OSError)):
+            as_fault(error)
+
+    asyncio.get_running_loop().set_exception_handler(report)
+    warnings.simplefilter("ignore")  # Python's remarks on a model's regex or sum are not for our console.
+    sys.setswitchinterval(0.001)  # A thread that is busy parsing must hand over to the loop promptly.
+
+
+class Runtime:
+    """Use it with `async with`."""
+
+    TICK_SECONDS = 1  # How often the files are looked at. An idle bridge does nothing else but ping.
+    is_bridge = False
+
+    def __init__(self, config: Config, wanted: Callable[[Server], bool] = lambda _: True, guest: str = "") -> None:
+        self.network = Network(config)
+        self.post = PostOffice(config, guest, self.is_bridge)
+        self.notes = Journal(os.path.join(config.data, "notes.jsonl"))
+        self.now = Snapshot(config, Toolbox(config, ()), self.post.people)
+        self.changed = Signal()
+        self.engines: Dict[str, Engine] = {}
+        self.upstreams: Dict[str, Upstream] = {}
+        self.held = HeldResults()
+        self.counts: Dict[str, CallCounts] = collections.defaultdict(CallCounts)
+        self.rereading = Backoff("the last good config stays in force")
+        self.began = time.monotonic()
+        self._wanted = wanted
+        self._stamps = self._current_stamps()
+        self._reloading = asyncio.Lock()
+        self._knows_people = False  # The post office has been read once.
+        self._tasks: List[asyncio.Task[None]] = []
+        self._leaving: Set[asyncio.Task[None]] = set()
+
+    @property
+    def config(self) -> Config:
+        return self.now.config
+
+    async def __aenter__(self) -> "Runtime":
+        prepare_loop()
+        self._apply(self.config)
+        self._tasks += [spawn(self._follow_files()), spawn(self._follow_post())]
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await cancel_all(self._tasks)
+        await asyncio.gather(*self._leaving, *(upstream.stop() for upstream in self.upstreams.values()))
+        await cancel_all(asyncio.all_tasks() - {cast("asyncio.Task[Any]", asyncio.current_task())})
+        if Child.started:
+            kill_marked(Child.mark)
+
+    def _publish(self, config: Optional[Config] = None) -> None:
+        config = config or self.config
+        self.now = Snapshot(config, Toolbox(config, self.upstreams.values()), self.post.people)
+        SECRETS.tool_names = frozenset(self.now.toolbox.tools)
+        self.changed.fire()
+
+    def _retire(self, stopping: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
+        task = spawn(stopping)
+        self._leaving.add(task)
+        task.add_done_callback(self._leaving.discard)
+        return task
+
+    def _apply(self, config: Config) -> None:
+        """Put a config in force, touching only what differs."""
+        self.network.configure(adopt(config))
+        for fault in config.faults:
+            log.note("", fault.text.en, is_chatter=True)
+        earlier, self.upstreams = self.upstreams, {}
+        for spec in config.all(Server):
+            if spec.enabled and self._wanted(spec):
+                old = earlier.pop(spec.name, None)
+                if old and dataclasses.replace(old.spec, describe=spec.describe, prefix=spec.prefix) == spec:
+                    old.spec = spec
+                    self.upstreams[spec.name] = old
+                    continue
+                after = self._retire(old.stop()) if old else None
+                self.upstreams[spec.name] = Upstream(spec, self.network, self._publish, after)
+                self.upstreams[spec.name].definitions = old.definitions if old else []
+        for old in earlier.values():
+            self._retire(old.stop())
+        self._publish(config)
+
+    def _current_stamps(self) -> List[object]:
+        return [file_stamp(self.config.path(name)) for name in ("bridge.ini", ".env")]
+
+    async def reload(self) -> None:
+        """Return once the files are in force. Until that has worked, every tick tries again."""
+        async with self._reloading:
+            stamps = self._current_stamps()
+            try:
+                config = await in_thread(read_config, self.config.home, self.config)
+            except Exception as error:
+                raise self.rereading.report(error) from None
+            # The post office first, so that a new endpoint's first list names its peers; but never for long.
+            await asyncio.wait([spawn(self.post.configure(config))], timeout=0.5)
+            log.note("", "config reloaded")
+            self._apply(config)
+            self._stamps, self.rereading.fault = stamps, None
+
+    async def _follow_files(self) -> None:
+        while True:
+            await asyncio.sleep(self.TICK_SECONDS)
+            self.held.expire(self.config.bridge.result_seconds)
+            if self.post.is_stale():
+                self.post.changed.fire()
+            stamps = self._current_stamps()
+            if stamps != self._stamps:
+                await asyncio.sleep(0.15)  # An editor may be halfway through saving.
+                if stamps == self._current_stamps() != self._stamps:
+                    with contextlib.suppress(Fault):
+                        await self.reload()
+
+    async def _follow_post(self) -> None:
+        post, backoff = self.post, Backoff("the post office is not working")
+        work = post.configure(self.config)
+        while True:
+            try:
+                await work
+                backoff.fault = None
+            except Exception as error:
+                backoff.report(error)
+            if post.people is not self.now.people or not self._knows_people:
+                self.now, self._knows_people = self.now._replace(people=post.people), True
+                self.changed.fire()
+            await asyncio.sleep(self.TICK_SECONDS if post.is_stale() else 0)
+            await post.changed.until(lambda: post.people is not self.now.people or post.is_stale())
+            work = post.refresh()
+
+    def _awaited(self) -> List[float]:
+        """For each thing that is still starting, the seconds for which it is yet waited."""
+        starts = [upstream.created for upstream in self.upstreams.values() if not upstream.is_tried]
+        starts += [] if self._knows_people else [self.began]
+        waits = (start + self.config.bridge.list_wait - time.monotonic() for start in starts)
+        return [seconds for seconds in waits if seconds > 0]
+
+    def is_settled(self) -> bool:
+        return not self._awaited()
+
+    async def settled(self) -> None:
+        while not await self.changed.until(self.is_settled, min(self._awaited(), default=0)):
+            pass
+
+
+# ======================================================================================================================
+# Sessions
+# ======================================================================================================================
+# The server side of MCP for one connection, all on the loop. A Session gives results whole, as agents and the owner
+# want them; a SpokenSession gives what Xiaozhi can take. Each request is answered once, unless the caller has gone.
+# Calls to one source have their own slots, so a server that hangs gets nothing else refused.
+
+NOTICE_BYTES = 170  # The line about unread mail.
+MAX_DEFERRED = 4000  # Requests of one connection that wait for upstreams to start, or for the post office.
+SELF_HOSTED_CLIENT = "XiaozhiMCPEndpointClient"
 
 
 @builtin(
     OWN,
     "Find more tools by what they should do; run them with call_tool.",
     "按用途查找更多工具（可附英文关键词），再用 call_tool 调用。",
-    "blocks",
 )
-def find_tools(session: "Session", query: str = "") -> str:
-    catalog = session.catalog()
+async def find_tools(session: "Session", query: str = "") -> str:
+    return await in_thread(describe_matches, session.view().catalog, query, session.door, session.room)
+
+
+def describe_matches(catalog: Catalog, query: str, door: Door, room: int) -> str:
     named = catalog.by_any_name.get(query.strip())
     matches, is_sure = catalog.index.search(query, 5)
     matches = list(dict.fromkeys([named, *matches] if named else matches))[:5]
     groups: Dict[str, List[str]] = collections.defaultdict(list)
     for tool in catalog.offered:
-        groups[tool.group].append(tool.spoken_name)
+        groups[tool.source.name].append(tool.spoken_name)
     if not matches:
         lines = [f"{group} ({len(names)}): {clip(', '.join(names[:20]), 200)}" for group, names in groups.items()]
         advice = tr(
@@ -7959,21 +8764,28 @@ def find_tools(session: "Session", query: str = "") -> str:
         return "\n".join([advice, *lines])
     lines = [tr("Run one with call_tool(name, arguments):", "用 call_tool(name, arguments) 调用：")]
     if not (is_sure or named):
-        others = clip(", ".join(sorted(groups, key=GROUPS.__contains__)), min(300, session.room() // 8))
+        others = clip(", ".join(sorted(groups, key=GROUPS.__contains__)), min(300, room // 8))
         lines[0] += tr(
             f" (If none fits, ask again in English keywords, or by one of: {others})",
             f"（都不合适的话，请换英文关键词，或按这些名称再查：{others}）",
         )
-    room = session.room() - len(json_bytes(lines[0]))
+    room -= len(json_bytes(lines[0]))
     for tool in matches:
-        entries = (tool.entry(session.door, level).decode() for level in range(len(PROSE_LEVELS)))
+        entries = (tool.entry(door, level).decode() for level in range(len(PROSE_LEVELS)))
         entry = next((entry for entry in entries if len(json_bytes(entry)) < room // 2), None)
-        entry = entry or tool.entry(session.door, len(PROSE_LEVELS) - 1).decode()
+        entry = entry or tool.entry(door, len(PROSE_LEVELS) - 1).decode()
         room -= len(json_bytes(entry))
         if tool is not matches[0] and room < 0:
             break
         lines.append(entry)
     return "\n".join(lines)
+
+
+def nested(given: Json) -> Json:
+    """Models also put a tool's arguments beside its name."""
+    beside = {key: value for key, value in given.items() if key not in ("name", "arguments")}
+    is_flat = beside and not given.get("arguments") and not any(isinstance(value, dict) for value in beside.values())
+    return {"name": given.get("name"), "arguments": beside} if is_flat else given
 
 
 @builtin(OWN, "Run a tool that find_tools found.", "调用 find_tools 找到的工具。")
@@ -7989,26 +8801,25 @@ def call_tool(session: "Session", name: str, arguments: Optional[Json] = None) -
     page=Arg(low=0),
 )
 async def get_result(session: "Session", id: str = "", page: int = 0) -> Json:
-    held = session.hub.shelf.get(unquoted(id), session.member.section)
-    if not await held.ready.wait(wait_allowed(session, 3600)) or session.gone:
+    held = session.runtime.held.get(unquoted(id), session.member.section)
+    if not await held.changed.until(lambda: held.is_ready, session.longest_wait) or session.gone:
         return text_result(held.running())
-    return {**text_result(held.page(session.room(), page)), "isError": held.failed}
+    return {**text_result(held.page(session.room, page)), "isError": held.failed}
 
 
 class Request(Call):
     """A `tools/call`, from its arrival to its answer."""
 
-    __slots__ = ("began", "held", "id", "modern", "name", "over", "session", "tidy")
+    __slots__ = ("began", "era", "held", "id", "over", "session", "tool")
 
-    def __init__(self, session: "Session", request_id: Any, modern: bool) -> None:
+    def __init__(self, session: "Session", request_id: Any, era: Era) -> None:
         self.caller = self.session = session
-        self.cancel = self.on_progress = None
+        self.cancel = self.report_progress = None
         self.id = request_id
-        self.modern = modern
-        self.name = "?"
-        self.tidy: Callable[[str], str] = str  # What its answer needs, to be read aloud.
+        self.era = era
+        self.tool: Optional[Tool] = None
         self.began = time.monotonic()
-        self.held: Optional[Held] = None
+        self.held: Optional[HeldResult] = None
         self.over = False
 
     def finish(self, result: Json) -> None:
@@ -8017,113 +8828,107 @@ class Request(Call):
             self.session.conclude(self, result)
 
 
-class RpcError(Exception):
-    def __init__(self, code: int, message: str, data: Any = None) -> None:
-        self.error = rpc_error(code, message, data)
+class View:
+    """What one caller has of one snapshot."""
+
+    def __init__(self, now: Snapshot, member: Member, door: Door) -> None:
+        self.now = now
+        self.member = member
+        self.catalog = now.toolbox.catalog(member, door)
+        self.listing = b""  # Once it has been asked for.
+
+    def prefaces(self) -> Table:
+        """Tells the model who it is, and whom it can reach."""
+        user, people = self.member.user, self.now.people
+        names = some_names(peers_of(user, people) or [people[ADMIN]], 400)
+        you = tr(f"You are {user}. ", f"你是{user}。")
+        reach = tr(f"You can reach: {names}. ", f"可发给：{names}。")
+        return {"send_message": you + reach, "read_messages": you} if user else {}
 
 
 class Session(Caller):
-    """The server side of MCP for one connection, the same behind every door."""
+    budget: Optional[int] = None  # Bytes of a list.
 
-    def __init__(self, hub: "Hub", member: Member, door: Door, send: Callable[[bytes], object]) -> None:
-        super().__init__(member, door, hub)
-        self.hub = hub
+    def __init__(
+        self, runtime: Runtime, member: Member, door: Door, send: Callable[[bytes], object], can_notify: bool = True
+    ) -> None:
+        super().__init__(member, door, runtime)
         self.heard = False
         self.listed: Optional[int] = None  # The hash of the list that they have.
-        self.announced: Optional[int] = None  # And of the last one that we told them to ask for.
-        self.can_notify = True
-        self.on_listed: Callable[[], object] = lambda: None
+        self._announced: Optional[int] = None  # And of the last one that we told them to ask for.
         self._send = send
+        self._can_notify = can_notify
         self._running: Set[Request] = set()
         self._owed = Deadlines(math.inf, self._hold)
-        self._busy = 0  # Answers owed that are not in `_owed`.
-        self._catalog: Tuple[int, Optional[Member], Catalog] = (-1, None, Catalog((), door))
-        self._listing: Tuple[object, bytes] = (None, b"")
+        self._deferred = 0  # Answers owed that are not in `_owed`.
         self._subscription: Any = None
-        self._may_announce = True  # A stateless client has to subscribe first.
+        self._needs_subscription = False
         self.configure(member)
 
-    def configure(self, member: Member, ceiling: int = MAX_MESSAGE) -> None:
-        """`ceiling` is a size that the other side has shown that it cannot take more than."""
+    def configure(self, member: Member) -> None:
         self.member = member
-        self.tally = self.hub.tallies[member.section]
-        self.budget = min(member.max_message_bytes, ceiling)
-        self._result_limit = min(member.max_result_bytes, self.budget)
-        self._owed.seconds = member.call_deadline if self.door.is_spoken else math.inf
+        self.counts = self.runtime.counts[member.section]
+        self._view = View(self.runtime.now, member, self.door)
 
     def close(self) -> None:
         """Calls under way run on, since half a call is worse than an unheard one, but nothing more is sent."""
-        self.gone, self.patient = True, False
+        self.gone = True
         self._owed.clear()
+        self.hurry()
+
+    def hurry(self) -> None:
+        self.patient = False
+        self.changed.fire()
 
     def is_idle(self) -> bool:
-        return not (self._owed.items or self._busy)
-
-    def room(self) -> int:
-        if not self.door.is_spoken:
-            return super().room()
-        return self._result_limit - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES
+        return not (self._owed.items or self._deferred)
 
     # The list
 
-    def catalog(self) -> Catalog:
-        revision, member, catalog = self._catalog
-        if revision != self.hub.revision or member is not self.member:
-            catalog = self.hub.catalog(self.member, self.door)
-            self._catalog = self.hub.revision, self.member, catalog
-        return catalog
+    def view(self) -> View:
+        if self._view.now is not self.runtime.now or self._view.member is not self.member:
+            self._view = View(self.runtime.now, self.member, self.door)
+        return self._view
 
-    def _prefaces(self) -> Table:
-        """Tells the model who it is, and whom it can reach."""
-        user = self.member.user
-        if not user:
-            return {}
-        names = some_names(self.hub.post.peers(user) or [self.hub.post.people[ADMIN]], 400)
-        you = tr(f"You are {user}. ", f"你是{user}。")
-        return {"send_message": you + tr(f"You can reach: {names}. ", f"可发给：{names}。"), "read_messages": you}
+    def name_of(self, tool: Tool) -> str:
+        return tool.name
 
     def listing(self) -> bytes:
-        catalog = self.catalog()
-        basis = catalog, self.budget, self.member, self.hub.post.people
-        if basis != self._listing[0]:
-            prefaces = self._prefaces()
-            if self.door.is_spoken:
-                listing = catalog.fit(self.member.max_tools, self.budget, prefaces)
-            else:
-                tools = [tool.whole(prefaces.get(tool.name, "")) for tool in catalog.offered]
-                listing = json_bytes({"tools": tools})
-            self._listing = basis, listing
-        return self._listing[1]
+        view = self.view()
+        view.listing = view.listing or self._list_of(view.catalog, view.prefaces())
+        return view.listing
+
+    def _list_of(self, catalog: Catalog, prefaces: Table) -> bytes:
+        return json_bytes({"tools": [tool.whole(prefaces.get(tool.name, "")) for tool in catalog.offered]})
 
     def is_outdated(self) -> bool:
         return self.listed is not None and self.listed != hash(self.listing())
 
     def announce_change(self) -> bool:
         """Say that the list is out of date, if it is and that has not been said."""
-        if not (self._may_announce or self._subscription is not None):
+        is_deaf = self._needs_subscription and self._subscription is None
+        if is_deaf or not self.is_outdated() or self._announced == hash(self.listing()):
             return False
-        if not self.is_outdated() or self.announced == hash(self.listing()):
-            return False
-        self.announced = hash(self.listing())
-        self._notify("notifications/tools/list_changed", {})
+        self._announced = hash(self.listing())
+        self._notify("notifications/tools/list_changed", {}, self._subscription)
         return True
 
-    def _notify(self, method: str, params: Json) -> None:
-        if self._subscription is not None and method != "notifications/progress":
-            params = {**params, "_meta": {META + "subscriptionId": self._subscription}}
+    def _notify(self, method: str, params: Json, subscription: Any = None) -> None:
+        if subscription is not None:
+            params = {**params, "_meta": {META + "subscriptionId": subscription}}
         if not self.gone:
             self._send(json_bytes({"jsonrpc": "2.0", "method": method, **({"params": params} if params else {})}))
 
-    async def _list(self, request_id: Any, modern: bool) -> None:
-        await self.hub.settled()
-        self._answer_list(request_id, modern)
+    async def _list_when_settled(self, request_id: Any, era: Era) -> None:
+        await self.runtime.settled()
+        self._answer_list(request_id, era)
 
-    def _answer_list(self, request_id: Any, modern: bool) -> None:
+    def _answer_list(self, request_id: Any, era: Era) -> None:
         body = self.listing()
-        self.listed = self.announced = hash(body)
-        self._may_announce = not modern
-        self._reply(request_id, body[:-1] + b',"ttlMs":0,"cacheScope":"private"}' if modern else body, modern)
-        self.on_listed()
+        self.listed = self._announced = hash(body)
+        self._needs_subscription = era.changes_need_subscribing
+        self._reply(request_id, body[:-1] + era.list_fields + b"}", era)
+        self.changed.fire()
 
     # Requests
 
@@ -8131,7 +8936,7 @@ class Session(Caller):
         try:
             message = from_json(data)
         except ValueError as error:
-            log.note(f"{self.member.user}: got a message that is not JSON: {error}")
+            log.note(self.member.user, f"got a message that is not JSON: {error}")
             self.refuse(None, RpcError(PARSE_ERROR, "Parse error"))
         else:
             self.handle(message)
@@ -8150,85 +8955,73 @@ class Session(Caller):
             if not isinstance(method, str) or isinstance(request_id, (dict, list)):
                 request_id = None if isinstance(request_id, (dict, list)) else request_id
                 raise RpcError(INVALID_REQUEST, "A request needs a method, and a string or a number as its id")
-            modern = "_meta" in params and method != "initialize" and self.is_modern(as_dict(params["_meta"]))
+            era = era_of(method, as_dict(params.get("_meta")))
             if method == "tools/call":
-                self._call(Request(self, request_id, modern), params)
+                self._call(Request(self, request_id, era), params)
             else:
-                self._serve(method, request_id, params, modern)
+                self._serve(method, request_id, params, era)
         except Exception as error:
             self.refuse(request_id, error)
 
-    @staticmethod
-    def is_modern(meta: Json) -> bool:
-        version = meta.get(META + "protocolVersion")
-        if version is None or version in LEGACY_VERSIONS:
-            return False
-        if version != MODERN_VERSION:
-            data = {"supported": [MODERN_VERSION, *LEGACY_VERSIONS], "requested": clip(str(version), 40)}
-            raise RpcError(UNSUPPORTED_VERSION, "Unsupported protocol version", data)
-        if not isinstance(meta.get(META + "clientCapabilities"), dict):
-            raise RpcError(INVALID_PARAMS, f"_meta lacks {META}clientCapabilities")
-        return True
-
-    def _serve(self, method: str, request_id: Any, params: Json, modern: bool) -> None:
-        capabilities = {"tools": {"listChanged": self.can_notify}}
-        if method == "ping" and not modern:
-            self._reply(request_id, b"{}", False)
+    def _serve(self, method: str, request_id: Any, params: Json, era: Era) -> None:
+        capabilities = {"tools": {"listChanged": self._can_notify}}
+        if method not in era.methods or (method == "subscriptions/listen" and not self._can_notify):
+            raise RpcError(METHOD_NOT_FOUND, f"Method not found: {clip(method, 80)}")
+        if method == "ping":
+            self._reply(request_id, b"{}", era)
         elif method == "initialize":
-            if self.door is CLOUD and as_dict(params.get("clientInfo")).get("name") == SELF_HOSTED_CLIENT:
-                self.door = RELAY  # Behind a proxy, the URL may not have shown it.
-                self._catalog = -1, None, self._catalog[2]
+            self._meet(as_dict(params.get("clientInfo")).get("name"))
             asked = params.get("protocolVersion")
             version = asked if asked in LEGACY_VERSIONS else LEGACY_VERSIONS[0 if asked else -1]
             result = {"protocolVersion": version, "capabilities": capabilities, "serverInfo": IMPLEMENTATION}
-            self._reply(request_id, json_bytes(result), False)
-        elif method == "tools/list" and self.hub.is_settled():
-            self._answer_list(request_id, modern)
+            self._reply(request_id, json_bytes(result), era)
+        elif method == "tools/list" and self.runtime.is_settled():
+            self._answer_list(request_id, era)
         elif method == "tools/list":
-            self._later(request_id, self._list(request_id, modern))
+            self._later(request_id, self._list_when_settled(request_id, era))
         elif method == "server/discover":
-            if not modern:
-                raise RpcError(INVALID_PARAMS, f"_meta lacks {META}protocolVersion")
             found = {"supportedVersions": [MODERN_VERSION, *LEGACY_VERSIONS], "capabilities": capabilities}
-            about = {"ttlMs": 0, "cacheScope": "private", "_meta": {META + "serverInfo": IMPLEMENTATION}}
-            self._reply(request_id, json_bytes({**found, **about}), True)
-        elif method == "subscriptions/listen" and modern and self.can_notify:
-            wanted = bool(as_dict(params.get("notifications")).get("toolsListChanged"))
-            self._subscription = request_id
-            self._notify("notifications/subscriptions/acknowledged", {"notifications": {"toolsListChanged": wanted}})
-            self._subscription = request_id if wanted else None
+            about = json_bytes({**found, "_meta": {META + "serverInfo": IMPLEMENTATION}})
+            self._reply(request_id, about[:-1] + era.list_fields + b"}", era)
         else:
-            raise RpcError(METHOD_NOT_FOUND, f"Method not found: {clip(method, 80)}")
+            wanted = bool(as_dict(params.get("notifications")).get("toolsListChanged"))
+            granted = {"notifications": {"toolsListChanged": wanted}}
+            self._notify("notifications/subscriptions/acknowledged", granted, request_id)
+            self._subscription = request_id if wanted else None
+
+    def _meet(self, client: Any) -> None:
+        """A client has said what it is."""
 
     def _later(self, request_id: Any, work: Coroutine[Any, Any, None]) -> None:
         """Answer from a task, and count the answer as owed until then."""
 
         def on_done(task: "asyncio.Task[None]") -> None:
-            self._busy -= 1
+            self._deferred -= 1
+            self.changed.fire()
             error = None if task.cancelled() else task.exception()
             if error:
                 self.refuse(request_id, error)
 
-        if self._busy >= MAX_DEFERRED:
+        if self._deferred >= MAX_DEFERRED:
             work.close()
             raise RpcError(INVALID_REQUEST, "Too many requests at once")
-        self._busy += 1
+        self._deferred += 1
         spawn(work).add_done_callback(on_done)
 
     @staticmethod
-    def _frame(request_id: Any, key: bytes, body: bytes, modern: bool = False) -> bytes:
-        if modern:
-            body = body[:-1] + b',"resultType":"complete"}'
+    def _frame(request_id: Any, key: bytes, body: bytes, era: Era = LEGACY) -> bytes:
+        if era.result_fields:
+            body = body[:-1] + era.result_fields + b"}"
         echoed = b"%d" % request_id if type(request_id) is int else json.dumps(request_id).encode()
         return b'{"jsonrpc":"2.0","id":%b,"%b":%b}' % (echoed, key, body)
 
-    def _reply(self, request_id: Any, result: bytes, modern: bool) -> None:
+    def _reply(self, request_id: Any, result: bytes, era: Era) -> None:
         if not self.gone:
-            self._send(self._frame(request_id, b"result", result, modern))
+            self._send(self._frame(request_id, b"result", result, era))
 
     def refuse(self, request_id: Any, error: BaseException) -> None:
         if not isinstance(error, RpcError):
-            error = RpcError(INTERNAL_ERROR, SECRETS.hide(str(as_fault(error))))
+            error = RpcError(INTERNAL_ERROR, SECRETS.hide_broadly(str(as_fault(error))))
         if not self.gone:
             self._send(self._frame(request_id, b"error", json_bytes(error.error)))
 
@@ -8239,66 +9032,67 @@ class Session(Caller):
         if not isinstance(arguments, dict):
             arguments = json_or(arguments, arguments) if arguments and isinstance(arguments, str) else arguments or {}
         if not (isinstance(name, str) and isinstance(arguments, dict)):
-            words = Text(
+            why = Text(
                 "A call needs a name, and a JSON object as its arguments.", "调用需要工具名，参数必须是 JSON 对象。"
             )
-            self._refuse_call(request, "?", words)
+            self._refuse_call(request, "?", why)
             return
-        tool = self.catalog().by_any_name.get(name)
-        if tool is None and may_wait and not self.hub.is_settled():  # They may know it from before we restarted.
+        tool = self.view().catalog.by_any_name.get(name)
+        if tool:
+            request.tool, request.arguments = tool, arguments
+            self._heed_meta(request, params)
+            self._start(request, tool)
+        elif may_wait and not self.runtime.is_settled():  # They may know it from before we restarted.
             self._later(request.id, self._call_when_settled(request, params))
             self._running.add(request)
-            return
-        if tool is None:
+        else:
             name = one_line(name, 80)
             self._refuse_call(
                 request, name, Text(f"Unknown tool: {name}.", f"没有工具 {name}。") + self._why_unknown(name)
             )
-            return
-        request.name, request.arguments = tool.name, arguments
-        if tool.foreign:
-            request.tidy = readable
-        if not self.door.is_spoken:
-            token = as_dict(params.get("_meta")).get("progressToken")
-            if token is not None:
-                request.on_progress = functools.partial(self._report_progress, token)
-        self._start(request, tool)
+
+    def _heed_meta(self, request: Request, params: Json) -> None:
+        def report(progress: Json) -> None:
+            self._notify("notifications/progress", {**SECRETS.hide_within(progress), "progressToken": token})
+
+        token = as_dict(params.get("_meta")).get("progressToken")
+        if token is not None:
+            request.report_progress = report
 
     async def _call_when_settled(self, request: Request, params: Json) -> None:
-        await self.hub.settled()
+        await self.runtime.settled()
         self._running.discard(request)
         if not (self.gone or request.over):
             self._call(request, params, may_wait=False)
 
     def _refuse_call(self, request: Request, name: str, why: Text) -> None:
         """A model that named a tool to call_tool can correct itself, so it gets a result rather than an error."""
-        self._count(request, name, "unknown")
-        if request.name != "call_tool" and not self.door.fails_in_text:
-            raise RpcError(INVALID_PARAMS, str(why))
-        self._answer(request, error_result(why.fault()), "")
+        self._count(request, "unknown", name)
+        if not (request.tool or self.door.fails_in_text):
+            raise RpcError(INVALID_PARAMS, SECRETS.hide_broadly(str(why)))
+        self._answer(request, error_result(Fault(why)), "")
 
     def _why_unknown(self, name: str) -> Text:
         name = name[len(RENAMED) :] if name.startswith(RENAMED) and is_reserved(name) else name
-        group = RECIPES[name].group if name in RECIPES else ""
+        group = BUILTINS[name].group if name in BUILTINS else ""
         if group in GROUPS and not self.member.allows(group):
             return Text(f" The owner can switch it on with: enable {group}", f"主人可以用 enable {group} 开启。")
-        for server, upstream in self.hub.upstreams.items():
+        for server, upstream in self.runtime.upstreams.items():
             if upstream.error and name.startswith(upstream_prefix(upstream.spec)):
                 return Text(f" {server} is not available. ", f"{server} 不可用。") + upstream.error_in_brief()
-        tools = self.catalog().tools.values()
-        names = [tool.spoken_name if self.door.is_spoken else tool.name for tool in tools if len(tools) < 300]
-        advice = nearest(name, names)
-        if not advice.en and b'{"name":"find_tools"' in self._listing[1]:
+        tools = self.view().catalog.tools.values()
+        advice = did_you_mean(name, map(self.name_of, tools) if len(tools) < 300 else ())
+        if not advice.en and b'{"name":"find_tools"' in self.view().listing:
             return Text(" Look for one with find_tools.", "请用 find_tools 查找。")
         return advice
 
     def _start(self, request: Request, tool: Tool) -> None:
         try:
             if tool.name == "call_tool":
-                meant = call_tool(self, **cast(Builtin, tool).bind(request.arguments))
-                self._call(request, meant)
+                self._call(request, call_tool(self, **cast(Builtin, tool).bind(nested(request.arguments))))
                 return
-            if len(self._running) >= self.hub.config.bridge.max_calls and tool.group != OWN:
+            most = self.runtime.now.config.sections["bridge"].max_calls
+            if len(self._running) >= most and not is_own(tool) and self._running_of(tool.source) >= most:
                 raise Fault(
                     "Too many calls are running, so this one did not. Try again.",
                     "同时进行的调用太多，本次未执行，请稍后再试。",
@@ -8309,75 +9103,116 @@ class Session(Caller):
         except Exception as error:
             request.finish(error_result(error))
 
-    def _report_progress(self, token: Any, params: Json) -> None:
-        self._notify("notifications/progress", {**SECRETS.hide_within(params), "progressToken": token})
+    def _running_of(self, source: Source) -> int:
+        return sum(request.tool.source == source for request in self._running if request.tool)
 
     def runs(self, request_id: Any) -> List[Request]:
         return [request for request in self._running if request.id == request_id and not request.held]
 
     def cancel(self, request_id: Any) -> None:
         for request in self.runs(request_id):
-            self._running.discard(request)
-            self._owed.items.pop(request, None)
-            self._count(request, request.name, "cancelled")
+            self._count(request, "cancelled")
             request.over = True
             if request.cancel:
                 request.cancel()
 
     def _hold(self, request: Request) -> None:
         """The deadline has come: the call goes on, and the caller gets an id to ask about."""
-        request.held = self.hub.shelf.add(self.member.section)
+        request.held = self.runtime.held.add(self.member.section)
         self._answer(request, text_result(request.held.running()), "")
+        self.changed.fire()
 
-    def _count(self, request: Request, name: str, outcome: str) -> None:
-        seconds, tally = time.monotonic() - request.began, self.tally
-        tally.calls += 1
-        tally.errors += outcome != "ok"
-        tally.seconds += seconds
-        log.call(self.member.user or "-", name, outcome, seconds)
-
-    def conclude(self, request: Request, result: Json) -> None:
+    def _count(self, request: Request, outcome: str, name: str = "") -> None:
+        """A call has ended."""
         self._running.discard(request)
         self._owed.items.pop(request, None)
-        self._count(request, request.name, "error" if result.get("isError") else "ok")
+        seconds, counts = time.monotonic() - request.began, self.counts
+        counts.calls += 1
+        counts.errors += outcome != "ok"
+        counts.seconds += seconds
+        log.call(self.member.user or "-", name or (request.tool.name if request.tool else "?"), outcome, seconds)
+        self.changed.fire()
+
+    def conclude(self, request: Request, result: Json) -> None:
+        self._count(request, "error" if result.get("isError") else "ok")
         try:
-            if request.held:
-                self.hub.shelf.fill(
-                    request.held, SECRETS.hide(flatten(result, request.tidy)), bool(result.get("isError"))
-                )
-            elif self.door.tells_of_mail and not self.gone and self._may_have_news():
+            if self.door.tells_of_mail and not (request.held or self.gone) and self._may_have_news():
                 self._later(request.id, self._answer_with_notice(request, result))
-            elif not self.gone:
-                self._answer(request, result, "")
-        except Exception as error:  # Whatever happens, a call is answered.
-            failure = error_result(error)
-            if request.held:
-                self.hub.shelf.fill(request.held, flatten(failure), True)
             else:
-                self._answer(request, failure, "")
+                self._deliver(request, result)
+        except Exception as error:  # Whatever happens, a call is answered.
+            self._deliver(request, error_result(error))
+
+    def _deliver(self, request: Request, result: Json) -> None:
+        if request.held:
+            self.runtime.held.fill(request.held, SECRETS.hide(flatten(result)), bool(result.get("isError")))
+        elif not self.gone:
+            self._answer(request, result, "")
 
     def _may_have_news(self) -> bool:
-        return self.hub.post.may_have_news(self.member.user) and "read_messages" in self.catalog().tools
+        return self.runtime.post.may_have_news(self.member.user) and "read_messages" in self.view().catalog.tools
 
     async def _answer_with_notice(self, request: Request, result: Json) -> None:
-        notice, is_heard = "", not result.get("isError")  # A failure may never reach the model.
+        post, notice, is_heard = (
+            self.runtime.post,
+            "",
+            not result.get("isError"),
+        )  # A failure may never reach the model.
         with contextlib.suppress(Fault, OSError):  # A busy or broken post office must not hold up other tools.
-            notice = await self.hub.post.run(self.hub.post.notice, self.member.user, is_heard, patience=0.2)
+            notice = await post.run(post.notice, self.member.user, is_heard, patience=0.2)
         self._answer(request, result, notice)
 
     def _answer(self, request: Request, result: Json, notice: str) -> None:
-        if not self.door.is_spoken:
-            whole = {key: value for key, value in result.items() if key != "resultType"}
-            whole["content"] = as_list(result.get("content")) + (text_result(notice)["content"] if notice else [])
-            self._reply(request.id, json_bytes(SECRETS.hide_within(whole)), request.modern)
-            return
-        text, failed = SECRETS.hide(flatten(result, request.tidy)), bool(result.get("isError"))
-        limit = self._result_limit
-        reply = self._frame(request.id, b"result", self._spoken(text[:limit], failed, notice), request.modern)
+        whole = {key: value for key, value in result.items() if key != "resultType"}
+        whole["content"] = as_list(result.get("content")) + (text_result(notice)["content"] if notice else [])
+        self._reply(request.id, json_bytes(SECRETS.hide_within(whole)), request.era)
+
+
+class SpokenSession(Session):
+    """At the Xiaozhi door: a list that fits, and each answer one text that fits, by the deadline."""
+
+    budget: int
+
+    def configure(self, member: Member, ceiling: int = MAX_MESSAGE) -> None:
+        """`ceiling` is a size that the other side has shown that it cannot take more than."""
+        super().configure(member)
+        self.budget = min(member.max_message_bytes, ceiling)
+        self._result_limit = min(member.max_result_bytes, self.budget)
+        self.room = self._result_limit - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES
+        self._owed.seconds = member.call_deadline
+        self.longest_wait = member.call_deadline * 0.8
+
+    def name_of(self, tool: Tool) -> str:
+        return tool.spoken_name
+
+    def _list_of(self, catalog: Catalog, prefaces: Table) -> bytes:
+        return catalog.fit(self.member.max_tools, self.budget, prefaces)
+
+    def _meet(self, client: Any) -> None:
+        if client == SELF_HOSTED_CLIENT and self.door is not RELAY:  # Behind a proxy, the URL may not have shown it.
+            self.door = RELAY
+            self.configure(self.member, self.budget)
+
+    def _heed_meta(self, request: Request, params: Json) -> None:
+        """Neither server passes on progress."""
+
+    def conclude(self, request: Request, result: Json) -> None:
+        def go_on(tidying: "asyncio.Future[str]") -> None:
+            tidied = {} if tidying.exception() else {**text_result(tidying.result()), "structuredContent": None}
+            Session.conclude(self, request, {**result, **tidied})
+
+        if request.tool and request.tool.foreign and may_be_machine_made(result):
+            in_thread(flatten, result, readable).add_done_callback(go_on)
+        else:
+            super().conclude(request, result)
+
+    def _answer(self, request: Request, result: Json, notice: str) -> None:
+        text, failed, limit = SECRETS.hide(flatten(result)), bool(result.get("isError")), self._result_limit
+        reply = self._frame(request.id, b"result", self._spoken(text[:limit], failed, notice), request.era)
         if len(reply) > limit:
-            held = self.hub.shelf.add(self.member.section)
-            self.hub.shelf.fill(held, text, failed)
-            self._reply(request.id, self._spoken(held.page(self.room()), failed, notice), request.modern)
+            held = self.runtime.held.add(self.member.section)
+            self.runtime.held.fill(held, text, failed)
+            self._reply(request.id, self._spoken(held.page(self.room), failed, notice), request.era)
         elif not self.gone:
             self._send(reply)
 
@@ -8387,215 +9222,32 @@ class Session(Caller):
             text, failed = tr("Failed: ", "失败：") + text, False
         elif "{" in text and ("action" in text or "\\u" in text) and "action" in as_dict(json_or(text)):
             text = tr("Result: ", "结果：") + text  # The self-hosted server would take it for a command.
-        item = json.encoder.encode_basestring(f"{text}\n{notice}" if notice else text).encode("utf-8", "replace")
+        item = json_bytes(f"{text}\n{notice}" if notice else text)
         if failed:
             return b'{"content":[{"type":"text","text":%b}],"isError":true,"error":%b}' % (item, json_bytes(text))
         return b'{"content":[{"type":"text","text":%b}],"isError":false}' % item
 
 
-class Tally:
-    __slots__ = ("calls", "errors", "seconds")
-
-    def __init__(self) -> None:
-        self.calls = self.errors = 0
-        self.seconds = 0.0
-
-
-class Hub(World):
-    """What the sessions of one process share, kept in step with the config files. Use it with `async with`."""
-
-    TICK_SECONDS = 1  # How often the files are looked at. An idle bridge does nothing else but ping.
-
-    def __init__(self, config: Config, wanted: Callable[[Server], bool] = lambda _: True) -> None:
-        self.config = config
-        self.network = Network(config)
-        self.post = PostOffice(config)
-        self.post.on_change = self.on_change
-        self.notes = Journal(os.path.join(config.data, "notes.jsonl"))
-        self.engines = {}
-        self.upstreams = {}
-        self.shelf = Shelf()
-        self.tallies: Dict[str, Tally] = collections.defaultdict(Tally)
-        self.revision = 0  # Rises whenever any tool may have changed.
-        self._catalogs: Dict[object, Catalog] = {}
-        self.trouble: Optional[Text] = None  # Why the files on disk are not the config in force.
-        self.watchers: List[Callable[[], object]] = []
-        self._wanted = wanted
-        self._tools: Dict[bool, List[Tool]] = {}
-        self._files = [os.path.join(config.home, name) for name in ("bridge.ini", ".env")]
-        self._stamps: object = None
-        self._reloading = asyncio.Lock()
-        self._loaded = Flag()  # The post office has been read once, so that we know who there is.
-        self.began = time.monotonic()
-        self._tasks: List[asyncio.Task[None]] = []
-        self._leaving: Set[asyncio.Task[None]] = set()
-        self._post_trouble = ""
-
-    async def __aenter__(self) -> "Hub":
-        self._stamps = self._current_stamps()
-        self.apply(self.config)
-        self._post_task = spawn(self._load_post())
-        self._tasks.append(spawn(keep_doing(self._tick, self.TICK_SECONDS)))
-        return self
-
-    async def __aexit__(self, *_: object) -> None:
-        await cancel_all(self._tasks)
-        await asyncio.gather(*self._leaving, *(upstream.stop() for upstream in self.upstreams.values()))
-        await cancel_all(asyncio.all_tasks() - {cast("asyncio.Task[Any]", asyncio.current_task())})
-        if Child.started:
-            kill_marked(Child.mark)
-
-    def on_change(self) -> None:
-        for watcher in list(self.watchers):
-            watcher()
-
-    def _on_tools_change(self) -> None:
-        self.revision += 1
-        self._catalogs, self._tools = {}, {}
-        self.on_change()
-
-    def retire(self, stopping: Coroutine[Any, Any, None]) -> "asyncio.Task[None]":
-        task = spawn(stopping)
-        self._leaving.add(task)
-        task.add_done_callback(self._leaving.discard)
-        return task
-
-    def apply(self, config: Config) -> None:
-        """Put a config in force, touching only what differs."""
-        self.config = config
-        Text.language = config.language
-        log.max_bytes = config.bridge.log_bytes
-        self.network.configure(config)
-        for problem in config.problems:
-            log.note(problem.text().en)
-        earlier, self.upstreams = self.upstreams, {}
-        for spec in config.servers:
-            if spec.enabled and self._wanted(spec):
-                old = earlier.pop(spec.name, None)
-                if old and dataclasses.replace(old.spec, describe=spec.describe, prefix=spec.prefix) == spec:
-                    old.spec = spec
-                    self.upstreams[spec.name] = old
-                    continue
-                after = self.retire(old.stop()) if old else None
-                self.upstreams[spec.name] = Upstream(spec, self, self._on_tools_change, after)
-                self.upstreams[spec.name].definitions = old.definitions if old else []
-        for old in earlier.values():
-            self.retire(old.stop())
-        self._on_tools_change()
-
-    def _current_stamps(self) -> List[object]:
-        return list(map(file_stamp, self._files))
-
-    async def reload(self) -> None:
-        async with self._reloading:
-            stamps = self._current_stamps()
-            try:
-                config = await in_thread(Config, self.config.home, self.config)
-            except Exception as error:
-                self.trouble = as_fault(error).text
-                log.note(f"the last good config stays in force: {self.trouble.en}")
-            else:
-                # The post office first, so that a new endpoint's first list names its peers; but never for long.
-                await asyncio.wait([spawn(self._tend_post(self.post.configure(config)))], timeout=0.5)
-                log.note("config reloaded")
-                self.trouble = None
-                self.apply(config)
-            self._stamps = stamps  # Only now, so that the next tick makes up for a reload that was cancelled.
-
-    async def _tick(self) -> None:
-        stamps = self._current_stamps()
-        if stamps != self._stamps:
-            await asyncio.sleep(0.15)  # An editor may be halfway through saving.
-            if stamps == self._current_stamps() != self._stamps:
-                await self.reload()
-        self.shelf.expire(self.config.bridge.result_seconds)
-        self.post.report_change()  # Of an operation whose caller has left.
-        if self._post_task.done() and self.post.is_stale():
-            self._post_task = spawn(self._tend_post(self.post.refresh()))
-
-    async def _load_post(self) -> None:
-        await self._tend_post(self.post.configure(self.config))
-        self._loaded.set()
-
-    async def _tend_post(self, work: Awaitable[None]) -> None:
-        trouble = ""
-        try:
-            await work
-        except Exception as error:
-            trouble = as_fault(error).text.en
-        if trouble and trouble != self._post_trouble:
-            log.note(f"the post office is not working: {trouble}")
-        self._post_trouble = trouble
-
-    def _awaited(self) -> List[Tuple[Flag, float]]:
-        """What is still starting and not yet overdue, and until when it is waited for."""
-        starts = [(upstream.tried, upstream.created) for upstream in self.upstreams.values()]
-        due = [(flag, began + self.config.bridge.list_wait) for flag, began in [*starts, (self._loaded, self.began)]]
-        return [(flag, until) for flag, until in due if not flag.is_set and until > time.monotonic()]
-
-    def is_settled(self) -> bool:
-        return not self._awaited()
-
-    async def settled(self) -> None:
-        for flag, until in self._awaited():
-            await flag.wait(until - time.monotonic())
-
-    def tools(self, door: Door) -> List[Tool]:
-        """Every tool that there is, switched on or not."""
-        if door.is_spoken not in self._tools:
-            names = [name for name, recipe in RECIPES.items() if not (door.is_spoken and "agents" in recipe.traits)]
-            tools: Dict[str, Tool] = {name: Builtin(name, door.is_spoken) for name in names}
-            for spec in self.config.declared:
-                plain = spec.name == ascii_name(spec.name) and not is_reserved(spec.name)
-                name = spec.name if plain else hashed_name(spec.name, spec.section)
-                if spec.enabled:
-                    tools[name] = DeclaredTool(name, spec)
-            for upstream in self.upstreams.values():
-                for tool in name_tools(upstream, self.config.servers, tools):
-                    tools[tool.name] = tool
-            self._tools[door.is_spoken] = list(tools.values())
-        return self._tools[door.is_spoken]
-
-    def catalog(self, member: Member, door: Door) -> Catalog:
-        key = door, type(member), member.tools, member.enable, member.disable
-        if key not in self._catalogs:
-            self._catalogs[key] = Catalog((tool for tool in self.tools(door) if is_offered(tool, member, door)), door)
-        return self._catalogs[key]
-
-    def member(self, user: str, tools: Words = ()) -> Member:
-        """The endpoint or agent that has this user; else the owner, or an agent that has no section."""
-        for member in self.config.members:
-            if fold(user) == fold(member.user):
-                return dataclasses.replace(member, tools=member.tools + tools) if tools else member
-        if fold(user) == ADMIN:
-            return Member(section=ADMIN, name=ADMIN, user=ADMIN, **self.config.access())
-        return Agent(section="agent " + user, name=user, user=user, tools=tools, **self.config.access())
-
-
 class StdioDoor:
     """The door for coding agents: MCP on stdin and stdout. Each has a thread, since Windows cannot poll a pipe."""
 
-    def __init__(self, hub: Hub, user: str, tools: Words) -> None:
-        hub.post.guest = user
-        self._hub = hub
+    def __init__(self, runtime: Runtime, user: str, tools: Words) -> None:
+        self._runtime = runtime
         self._tools = tools
         self._loop = asyncio.get_running_loop()
         self._lines = Lines(MAX_MESSAGE)
         self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        self._ended = Flag()
-        self._session = Session(hub, hub.member(user, tools), AGENT, self._outbox.put)
+        self._ended = asyncio.Event()
+        self._session = Session(runtime, runtime.config.member(user, tools), AGENT, self._outbox.put)
 
     async def serve(self) -> None:
         """Until stdin ends, and then until what was asked is answered: a pipe closes before it has its answers."""
-        self._hub.watchers.append(self._follow_changes)
         on_stop_signals(self._ended.set)
         THREADS.start(self._read)
         writing = in_thread(self._write)
-        await self._ended.wait()
-        self._session.patient = False
-        give_up = time.monotonic() + 10
-        while not self._session.is_idle() and time.monotonic() < give_up:
-            await asyncio.sleep(0.01)
+        await race(self._ended.wait(), self._follow_changes())
+        self._session.hurry()
+        await self._session.changed.until(self._session.is_idle, 10)
         self._session.close()
         self._outbox.put(b"")
         await asyncio.wait([writing], timeout=2)
@@ -8622,16 +9274,23 @@ class StdioDoor:
             elif line.strip():
                 self._session.receive(line.lstrip(codecs.BOM_UTF8))
 
-    def _follow_changes(self) -> None:
-        member = self._hub.member(self._session.member.user, self._tools)
-        if isinstance(member, Agent) and member != self._session.member:
-            self._session.configure(member)
-        self._session.announce_change()
+    async def _follow_changes(self) -> None:
+        while True:
+            await self._runtime.changed.next()
+            member = self._runtime.config.member(self._session.member.user, self._tools)
+            if isinstance(member, Agent) and member != self._session.member:
+                self._session.configure(member)
+            self._session.announce_change()
 
 
 # ======================================================================================================================
 # Bridge
 # ======================================================================================================================
+# A Link dials one endpoint for ever, with never more than one socket on its token:
+#
+#     connecting -> connected -> ready (asked for the tools) -> retrying or refused -> connected
+#
+# While a socket is open, three small tasks tend it. When any of them ends, the socket is closed and dialled again.
 
 
 def door_of(url: str) -> Door:
@@ -8640,58 +9299,62 @@ def door_of(url: str) -> Door:
 
 def explain_refusal(fault: Fault, url: str) -> Fault:
     """Add to a refused token what its own dates say. Expiry is never taken as final: the clock may be wrong."""
-    if fault.kind != "token":
+    if fault.cause is not Cause.TOKEN:
         return fault
     issued, expires = token_times(url)
-    kind, text = "token", Text(" Copy a new endpoint URL from the Xiaozhi console.", "请到小智后台重新复制接入点地址。")
+    advice = Text(" Copy a new endpoint URL from the Xiaozhi console.", "请到小智后台重新复制接入点地址。")
     if expires and expires < time.time():
         day = local_time(expires, "%Y-%m-%d")
-        kind, text = "expired", Text(f" It expired on {day}.", f"它已于 {day} 过期。") + text
-    elif issued and issued > time.time() + 86400:
-        text += Text(" This machine's clock also looks wrong.", "另外，本机时钟似乎不对。")
-    return (fault.text + text).fault(kind)
+        return Fault(fault.text + Text(f" It expired on {day}.", f"它已于 {day} 过期。") + advice, cause=Cause.EXPIRED)
+    if issued and issued > time.time() + 86400:
+        advice += Text(" This machine's clock also looks wrong.", "另外，本机时钟似乎不对。")
+    return Fault(fault.text + advice, cause=Cause.TOKEN)
 
 
 def explain_close(closed: Closed) -> Fault:
-    said = one_line(f"{closed.code} {closed.reason}".strip(), 150)
+    said = diagnostic(f"{closed.code} {closed.reason}".strip(), 150)
     if closed.code == POLICY_VIOLATION:
-        return Fault(f"The token was refused ({said}).", f"令牌被拒绝（{said}）。", "token")
+        return Fault(f"The token was refused ({said}).", f"令牌被拒绝（{said}）。", Cause.TOKEN)
     if "新连接替换" in closed.reason:
-        return Fault(
-            "Another program connected with this token. Stop it.",
-            "另一个程序用同一个令牌连上了，请停掉它。",
-            "replaced",
-        )
-    return Fault(f"The connection ended ({said}).", f"连接已断开（{said}）。", "closed")
+        words = Text("Another program connected with this token. Stop it.", "另一个程序用同一个令牌连上了，请停掉它。")
+        return Fault(words, cause=Cause.REPLACED)
+    return Fault(f"The connection ended ({said}).", f"连接已断开（{said}）。", Cause.CLOSED)
+
+
+class LinkState(str, enum.Enum):
+    CONNECTING = "connecting"
+    CONNECTED = "connected"
+    READY = "ready"
+    RETRYING = "retrying"
+    REFUSED = "refused"
+    OFF = "off"
 
 
 class Link:
-    """Keeps one endpoint connected for ever."""
-
     # When the self-hosted relay still holds an old socket for our token, its clean-up of that one unregisters the new
     # one, which stays open but deaf. It is silent even when all is well, so after an end that it may not have seen we
     # redial after each of these silences: at once, after its 20 s wait for a stalled socket, and after its keep-alive.
     # After a clean start the last will do, for a socket that another program left.
     DEAF_CHECKS = (1, 22, 45)
-    REFUSALS = ("token", "expired")
+    REFUSALS = (Cause.TOKEN, Cause.EXPIRED)
     RELIST_SECONDS = 0.5  # For a peer that does heed `list_changed` to ask again, and for further changes to gather.
 
-    def __init__(self, hub: Hub, endpoint: Endpoint, unclean: bool, after: Predecessor) -> None:
-        self.hub = hub
+    def __init__(self, runtime: Runtime, endpoint: Endpoint, unclean: bool, after: Predecessor) -> None:
         self.endpoint = endpoint
         self.door = door_of(endpoint.url)
-        self.fault: Optional[Fault] = None
         self.ceiling = MAX_MESSAGE
         self.dials = 0
         self.since = time.time()
-        self.session: Optional[Session] = None
+        self.session: Optional[SpokenSession] = None
         self.socket: Optional[WebSocket] = None
-        self.tried = Flag()
+        self.backoff = Backoff(f"endpoint {endpoint.name}")
+        self.is_tried = False
+        self.changed = Signal()
+        self._runtime = runtime
         self._retry_at = 0.0
-        self._has_worked = self._stopping = False
+        self._has_worked = self._is_stopping = False
         self._relists: List[float] = []  # When changed tools have lately made us reconnect.
         self._after = after
-        self._wake = Flag()
         self._deaf_checks = self._checks_after(unclean)
         self._task = spawn(self._keep_connected())
 
@@ -8700,14 +9363,16 @@ class Link:
             return []
         return list(self.DEAF_CHECKS if unclean else self.DEAF_CHECKS[-1:])
 
-    def state(self) -> Tuple[str, Text]:
+    def state(self) -> Tuple[LinkState, Text]:
+        fault = self.backoff.fault
         if self.session and self.session.listed is not None:
-            return "ready", Text("Connected, and the tools are listed.", "已连接，工具列表已送达。")
+            return LinkState.READY, Text("Connected, and the tools are listed.", "已连接，工具列表已送达。")
         if self.session:
-            return "connected", Text("Connected, but not yet asked for the tools.", "已连接，对方还没有获取工具列表。")
-        if self.fault:
-            return "refused" if self.fault.kind in self.REFUSALS else "retrying", self.fault.text
-        return "connecting", Text("Connecting.", "正在连接。")
+            words = Text("Connected, but not yet asked for the tools.", "已连接，对方还没有获取工具列表。")
+            return LinkState.CONNECTED, words
+        if fault:
+            return LinkState.REFUSED if fault.cause in self.REFUSALS else LinkState.RETRYING, fault.text
+        return LinkState.CONNECTING, Text("Connecting.", "正在连接。")
 
     def retry_in(self) -> float:
         return 0 if self.session else max(0, round(self._retry_at - time.monotonic(), 1))
@@ -8715,163 +9380,156 @@ class Link:
     def update(self, endpoint: Endpoint) -> None:
         if endpoint.max_message_bytes != self.endpoint.max_message_bytes:
             self.ceiling = MAX_MESSAGE
-        self.hub.tallies[endpoint.section] = self.hub.tallies.pop(self.endpoint.section, Tally())
-        self.endpoint = endpoint
+        self._runtime.counts[endpoint.section] = self._runtime.counts.pop(self.endpoint.section, CallCounts())
+        self.endpoint, self.backoff.source = endpoint, f"endpoint {endpoint.name}"
         self._relists = []  # The owner's own changes are never held back.
         if self.session:
             self.session.configure(endpoint, self.ceiling)
-        elif self.fault and self.fault.kind not in (*self.REFUSALS, "replaced"):
-            self._wake.set()  # The change may be the remedy.
-
-    def look_again(self) -> None:
-        if self.session and self.session.is_outdated():
-            self._wake.set()
+        elif self.backoff.fault and self.backoff.fault.cause not in (*self.REFUSALS, Cause.REPLACED):
+            self.reconnect()  # The change may be the remedy.
 
     def reconnect(self) -> None:
-        self.tried.clear()
-        self._wake.set()
+        self.is_tried, self._retry_at = False, 0
+        self.changed.fire()
         if self.socket:
             self.socket.close()
 
-    async def stop(self) -> None:
-        self._stopping = True
+    def stop(self) -> Coroutine[Any, Any, None]:
+        """It serves nothing from this moment on. What it gives waits for the closing handshake."""
+        self._is_stopping = True
         if self.socket:
             self.socket.close()
-            await asyncio.wait([self._task], timeout=WebSocket.CLOSE_SECONDS + 1)
+        return self._wind_down()
+
+    async def _wind_down(self) -> None:
+        await asyncio.wait([self._task], timeout=WebSocket.CLOSE_SECONDS + 1 if self.socket else 0)
         await cancel_all([self._task])
         await wait_out(self._after)
 
     async def _keep_connected(self) -> None:
         await wait_out(self._after)  # Never two sockets on one token.
-        backoff = Backoff()
-        while True:
+        while not self._is_stopping:
             try:
-                delay = await self._connect_once(backoff)
+                delay = await self._connect_once()
             except Exception as error:
-                delay = self._fail(as_fault(error), backoff, None)
-            if self._stopping:
-                return
+                delay = self._fail(as_fault(error), None)
             self._retry_at = time.monotonic() + delay
-            self._wake.clear()
-            if delay:
-                await self._wake.wait(delay)
+            await self.changed.until(lambda: self._is_stopping or not self._retry_at, delay)
 
-    def _fail(self, fault: Fault, backoff: Backoff, worked_for: Optional[float]) -> float:
-        fault, settings = explain_refusal(fault, self.endpoint.url), self.hub.config.bridge
-        if fault.kind in self.REFUSALS:
+    def _fail(self, fault: Fault, worked_for: Optional[float]) -> float:
+        fault, settings = explain_refusal(fault, self.endpoint.url), self._runtime.config.bridge
+        if fault.cause in self.REFUSALS:
             delay = jittered(settings.retry_refused)
         else:
-            delay = backoff.delay(settings, None if fault.kind == "replaced" else worked_for)
-        # A failure that goes on is logged once, to spare the flash.
-        if not self.fault or self.fault.kind != fault.kind:
-            when = f" in {delay:.0f} s" if delay > 5 else ""
-            log.note(f"endpoint {self.endpoint.name}: {fault.text.en} Retrying{when}.")
+            delay = self.backoff.delay(settings, None if fault.cause is Cause.REPLACED else worked_for)
+        if not self.backoff.fault or self.backoff.fault.cause is not fault.cause:
             self.since = time.time()
-        self.fault = fault
-        self.tried.set()
+        self.backoff.report(fault, f"{{}} Retrying in {delay:.0f} s." if delay > 5 else "{} Retrying.")
+        self.is_tried = True
+        self.changed.fire()
         return delay
 
-    async def _connect_once(self, backoff: Backoff) -> float:
+    async def _connect_once(self) -> float:
         """Connect and serve until it ends. Gives the time to wait before the next dial."""
         self.dials += 1
-        hub, settings = self.hub, self.hub.config.bridge
-        socket = self.socket = await WebSocket.connect(self.endpoint.url, hub.network, settings.connect_timeout)
-        session = self.session = Session(hub, self.endpoint, self.door, socket.send)
+        runtime, settings = self._runtime, self._runtime.config.bridge
+        socket = self.socket = await WebSocket.connect(self.endpoint.url, runtime.network, settings.connect_timeout)
+        session = self.session = SpokenSession(runtime, self.endpoint, self.door, socket.send)
         session.configure(self.endpoint, self.ceiling)
-        session.on_listed = self._on_working
-        socket.on_closing = session.close
-        began, calls = time.monotonic(), session.tally.calls
-        self._wake.clear()
+        began, calls = time.monotonic(), session.counts.calls
         tending = spawn(self._tend(socket, session))
-        tending.add_done_callback(lambda _: socket.close())  # An untended link could die unnoticed.
+        tending.add_done_callback(lambda _: socket.close())
         try:
-            closed = await socket.serve(session.receive)
+            closed = await socket.serve(session.receive, session.close)
         finally:
             self.door = session.door  # A device stays connected to the relay, and will not say again what it is.
             self.session = self.socket = None
             tending.cancel()
         lasted, fault = time.monotonic() - began, explain_close(closed)
+        if session.heard:
+            self._deaf_checks = []
         if closed.code == MESSAGE_TOO_BIG and closed.clean and self._shrink(socket.largest_sent) < session.budget:
             return 0
-        if not closed.clean or fault.kind == "replaced":
+        if not closed.clean or fault.cause is Cause.REPLACED:
             self._deaf_checks = self._checks_after(unclean=True)
-        if socket.closed_by_us and fault.kind != "token":
+        if socket.closed_by_us and fault.cause is not Cause.TOKEN:
             return 0.05  # Lets the server finish with the old socket.
-        worked = session.listed is not None or session.tally.calls > calls or lasted >= settings.stable_after
-        return self._fail(fault, backoff, lasted if worked else None)
+        worked = session.listed is not None or session.counts.calls > calls or lasted >= settings.stable_after
+        return self._fail(fault, lasted if worked else None)
 
     def _shrink(self, too_big: int) -> int:
         self.ceiling = max(MIN_MESSAGE_BYTES, min(self.ceiling, too_big) * 3 // 4)
-        log.note(f"endpoint {self.endpoint.name}: a message was too big (1009); now keeping to {self.ceiling} bytes")
+        log.note(self.backoff.source, f"a message was too big (1009); now keeping to {self.ceiling} bytes")
         return self.ceiling
 
-    def _on_working(self) -> None:
-        if self.fault or not self._has_worked:
-            log.note(f"endpoint {self.endpoint.name}: connected to {url_for_display(self.endpoint.url)}")
-            self.fault, self.since, self._has_worked = None, time.time(), True
-        self.tried.set()
-
     async def _tend(self, socket: WebSocket, session: Session) -> None:
-        """Ping, and reconnect when the peer's tool list is out of date or it may be deaf."""
+        await race(self._keep_pinging(socket), self._await_deafness(socket, session), self._await_stale_list(session))
+
+    async def _keep_pinging(self, socket: WebSocket) -> None:
+        while True:
+            await asyncio.sleep(self._runtime.config.bridge.ping_interval)
+            await socket.ping(self._runtime.config.bridge.ping_timeout)
+
+    async def _await_deafness(self, socket: WebSocket, session: Session) -> None:
         began = time.monotonic()
-        ping_at = began + self.hub.config.bridge.ping_interval
-        await self._wake.wait(min(0.5, ping_at - began))  # The relay refuses a token only after its 101.
+        await session.changed.until(lambda: session.listed is not None, 0.5)  # The relay refuses only after its 101.
         if not socket.closing:
-            self._on_working()
-        while not socket.closing:
-            if session.heard:
-                self._deaf_checks = []
-            deaf_at = began + self._deaf_checks[0] if self._deaf_checks else math.inf
-            if time.monotonic() >= deaf_at:
+            if self.backoff.fault or not self._has_worked:
+                log.note(self.backoff.source, f"connected to {url_for_display(self.endpoint.url)}")
+                self.backoff.fault, self.since, self._has_worked = None, time.time(), True
+            self.is_tried = True
+            self.changed.fire()
+        if self._deaf_checks:
+            await asyncio.sleep(began + self._deaf_checks[0] - time.monotonic())
+            if not session.heard:
                 del self._deaf_checks[0]
-                socket.close()
-            elif time.monotonic() >= ping_at:
-                await socket.ping(self.hub.config.bridge.ping_timeout)
-                ping_at = time.monotonic() + self.hub.config.bridge.ping_interval
-            elif self._wake.is_set:
-                await self._refresh_list(socket, session)
+                return
+        await asyncio.Event().wait()
+
+    async def _await_stale_list(self, session: Session) -> None:
+        """The cloud ignores `list_changed`, so in the end only a new socket helps."""
+        runtime = self._runtime
+        while True:
+            await runtime.changed.until(session.is_outdated)
+            if session.announce_change():
+                await asyncio.sleep(self.RELIST_SECONDS)
+            elif not runtime.is_settled():
+                await runtime.settled()
+            elif self._seconds_to_relist() > 0:
+                await runtime.changed.until(lambda: not self._relists, self._seconds_to_relist())
+            elif not session.is_idle():
+                await session.changed.until(session.is_idle)
             else:
-                await self._wake.wait(min(ping_at, deaf_at) - time.monotonic())
+                log.note(self.backoff.source, "its tools have changed, so reconnecting")
+                self._relists.append(time.monotonic())
+                cast(WebSocket, self.socket).close()  # At once, before another call can begin.
+                return
 
-    async def _refresh_list(self, socket: WebSocket, session: Session) -> None:
-        """One step towards a current list. The cloud ignores `list_changed`, so in the end only a new socket helps."""
-        if not session.is_outdated():
-            self._wake.clear()
-        elif session.announce_change():
-            await asyncio.sleep(self.RELIST_SECONDS)
-        elif session.is_idle() and self.hub.is_settled() and self._may_relist():
-            log.note(f"endpoint {self.endpoint.name}: its tools have changed, so reconnecting")
-            self._relists.append(time.monotonic())
-            socket.close()
-        else:
-            await asyncio.sleep(0.1)
-
-    def _may_relist(self) -> bool:
+    def _seconds_to_relist(self) -> float:
         """An upstream whose tools never stop changing gets ever fewer reconnects: in the end, one in ten minutes."""
         now = time.monotonic()
         self._relists = [moment for moment in self._relists if now - moment < 3600]
         excess = len(self._relists) - 5
-        return excess < 0 or now - self._relists[-1] > min(2**excess, 600)
+        return 0 if excess < 0 else self._relists[-1] + min(1 << excess, 600) - now
 
 
-class Bridge(Hub):
-    """The hub of `run`: it also holds the links, fires hooks and workers, and answers the command line."""
+class Bridge(Runtime):
+    """The runtime of `run`: it also holds the links, and fires hooks and workers."""
+
+    is_bridge = True
 
     def __init__(self, config: Config, unclean: bool) -> None:
         super().__init__(config)
         self.links: Dict[Tuple[str, str], Link] = {}
-        self.stopping = Flag()
+        self.stopping = asyncio.Event()
         self.panel_url = ""
-        self.panel_trouble: Optional[Text] = None
-        self.post.is_bridge = True
+        self.panel_fault: Optional[Fault] = None
         self._unclean = unclean
-        self._courier = Courier(self)
         self._parting: Dict[Tuple[str, str], asyncio.Task[None]] = {}
-        self._seen: object = None
 
     async def __aenter__(self) -> "Bridge":
         await super().__aenter__()
-        self._tasks.append(spawn(self._courier.run()))
+        self._tasks.append(spawn(Courier(self).run()))
         return self
 
     async def __aexit__(self, *_: object) -> None:
@@ -8879,45 +9537,59 @@ class Bridge(Hub):
         await asyncio.gather(*(link.stop() for link in self.links.values()))
         await super().__aexit__()
 
-    def apply(self, config: Config) -> None:
-        super().apply(config)
-        wanted = {url_identity(endpoint.url): endpoint for endpoint in config.endpoints if endpoint.enabled}
+    def _apply(self, config: Config) -> None:
+        super()._apply(config)
+        wanted = {url_identity(endpoint.url): endpoint for endpoint in config.all(Endpoint) if endpoint.enabled}
         self._parting = {key: task for key, task in self._parting.items() if not task.done()}
         for key, link in list(self.links.items()):
             if key not in wanted or wanted[key].url != link.endpoint.url:
-                log.note(f"endpoint {link.endpoint.name}: closing")
-                self._parting[key] = self.retire(self.links.pop(key).stop())
+                log.note(link.endpoint.section, "closing")
+                self._parting[key] = self._retire(self.links.pop(key).stop())
         for key, endpoint in wanted.items():
             if key in self.links:
                 self.links[key].update(endpoint)
             else:
                 self.links[key] = Link(self, endpoint, self._unclean, self._parting.get(key))
-        self._seen = None
-        self.on_change()
 
-    def on_change(self) -> None:
-        super().on_change()
-        self._courier.look()
-        if self._seen != (self.revision, self.post.people):
-            self._seen = self.revision, self.post.people
-            for link in self.links.values():
-                link.look_again()
+
+# ======================================================================================================================
+# Actions
+# ======================================================================================================================
+# What the owner can do. The panel's API and the command line are both thin ways in to these methods, which run on the
+# loop. An edit answers only once it is in force.
+
+GROUP_WARNINGS = {
+    "shell": Text(
+        " Anyone who can talk to the speaker, and any web page that it reads, can now run any command as this user.",
+        "现在，任何能对音箱说话的人、以及它读到的任何网页，都能以当前用户身份执行任意命令。",
+    ),
+    "lan": Text(
+        " The web and dev tools can now reach private addresses, such as your router, your NAS and this machine.",
+        "现在，网页和开发工具可以访问内网地址，比如路由器、NAS 和本机。",
+    ),
+}
 
 
 def encode_reply(value: Any, language: str) -> bytes:
-    """An action's answer as JSON, in one language and without secrets."""
-    plain = json.dumps(value, ensure_ascii=False, default=lambda text: text.pick(language))
+    """An action's answer as JSON, in one language. A Fault or a Text in it is a diagnostic; the rest is data."""
+
+    def words(text: Union[Fault, Text]) -> str:
+        return SECRETS.hide_broadly((text.text if isinstance(text, Fault) else text).pick(language))
+
+    plain = json.dumps(value, ensure_ascii=False, default=words)
     if SECRETS.hide(plain) != plain:
         plain = to_json(SECRETS.hide_within(from_json(plain)))
     return plain.encode("utf-8", "replace")
 
 
-class Actions:
-    """What the owner can do. The panel's API and the command line are both thin ways in to these methods."""
+def unknown(kind: Text, name: str) -> Fault:
+    return Fault(f"There is no {kind.en} named {name}.", f"没有名为 {name} 的{kind.zh}。", Cause.MISSING)
 
-    def __init__(self, hub: Hub) -> None:
-        self._hub = hub
-        self._bridge = hub if isinstance(hub, Bridge) else None
+
+class Actions:
+    def __init__(self, runtime: Runtime) -> None:
+        self._runtime = runtime
+        self._bridge = runtime if isinstance(runtime, Bridge) else None
 
     async def perform(self, name: str, arguments: Json) -> Any:
         action = getattr(Actions, "do_" + name)
@@ -8925,13 +9597,12 @@ class Actions:
         return await action(self, **signature.bind(arguments if signature.parameters else {}))
 
     async def _edit(self, change: Callable[[Editor], T]) -> T:
-        def edit() -> T:
-            with Editor.open(self._hub.config.home) as editor:
-                return change(editor)
-
-        result = await in_thread(edit)
-        await self._hub.reload()
-        return result
+        outcome: T = await in_thread(Editor.edit, self._runtime.config.home, change)
+        try:
+            await self._runtime.reload()
+        except Fault as fault:
+            raise Fault(Text("Saved, but not yet in force. ", "已保存，但还没有生效。") + fault.text) from None
+        return outcome
 
     def _links(self) -> Dict[str, Link]:
         return {link.endpoint.section: link for link in self._bridge.links.values()} if self._bridge else {}
@@ -8940,27 +9611,29 @@ class Actions:
         for link in self._links().values():
             if fold(name) == fold(link.endpoint.name):
                 return link
-        raise Fault(f"No endpoint named {name} is running.", f"没有名为 {name} 的接入点在运行。", "missing")
+        raise unknown(Text("running endpoint", "运行中的接入点"), name)
+
+    async def _people(self) -> Dict[str, Person]:
+        with contextlib.suppress(Fault, OSError):  # A broken post office must not stop the other tools.
+            await self._runtime.post.refresh()
+        return self._runtime.post.people
 
     async def _member(self, user: str) -> Member:
         """Whom to act as, by user or by section name; the owner by default."""
-        await self._hub.settled()
-        with contextlib.suppress(Fault, OSError):  # A broken post office must not stop the other tools.
-            await self._hub.post.refresh()
-        for member in self._hub.config.members:
-            if fold(user) == fold(member.name) and fold(user) not in self._hub.post.people:
+        await self._runtime.settled()
+        people, config = await self._people(), self._runtime.config
+        for member in config.all(Member):
+            if fold(user) == fold(member.name) and fold(user) not in people:
                 return member
-        return self._hub.member(self._hub.post.person(user or ADMIN).name)
+        return config.member(self._runtime.post.person(user or ADMIN).name)
 
-    async def _registered(self, name: str) -> bool:
+    async def _is_registered(self, name: str) -> bool:
         """Whether this is the name of an agent that has no section."""
-        with contextlib.suppress(Fault, OSError):
-            await self._hub.post.refresh()
-        person = self._hub.post.people.get(fold(unquoted(name)))
+        person = (await self._people()).get(fold(unquoted(name)))
         return bool(person and not person.section and person.id != ADMIN)
 
     async def _check_unregistered(self, user: str) -> None:
-        if await self._registered(user):
+        if await self._is_registered(user):
             raise Fault(
                 f"An agent has registered as {user}. Choose another name, or first: remove {user}",
                 f"已有智能体登记为 {user}。请换一个名字，或先运行 remove {user}",
@@ -8969,101 +9642,110 @@ class Actions:
     # Looking
 
     async def do_status(self) -> Json:
-        hub, bridge, links = self._hub, self._bridge, await self.do_endpoints()
-        troubles = [hub.trouble, *(problem.text() for problem in hub.config.problems), bridge and bridge.panel_trouble]
+        runtime, bridge, links = self._runtime, self._bridge, await self.do_endpoints()
+        faults = [runtime.rereading.fault, *runtime.config.faults, bridge and bridge.panel_fault]
         return {
             "running": bridge is not None,
             "version": __version__,
             "pid": os.getpid(),
-            "uptime": round(time.monotonic() - hub.began),
-            "revision": hub.revision,
+            "uptime": round(time.monotonic() - runtime.began),
+            "tools_since": runtime.now.toolbox.made,
             "panel": (bridge and bridge.panel_url) or None,
-            "panel_trouble": bridge and bridge.panel_trouble,
+            "panel_fault": bridge and bridge.panel_fault,
             "endpoints": len(links),
             "connected": sum(link["connected"] for link in links),
             "links": links,
             "upstreams": await self.do_upstreams(),
-            "users": [person.name for person in hub.post.people.values()],
-            "problems": [trouble for trouble in troubles if trouble],
+            "users": [person.name for person in runtime.now.people.values()],
+            "problems": [fault for fault in faults if fault],
         }
 
     async def do_endpoints(self) -> List[Json]:
         links, found = self._links(), []
-        for endpoint in self._hub.config.endpoints:
-            link, tally = links.get(endpoint.section), self._hub.tallies[endpoint.section]
-            state, reason = link.state() if link else ("off", Text("Not running.", "未运行。"))
+        for endpoint in self._runtime.config.all(Endpoint):
+            link, counts = links.get(endpoint.section), self._runtime.counts[endpoint.section]
+            state, reason = link.state() if link else (LinkState.OFF, Text("Not running.", "未运行。"))
             about: Json = {"name": endpoint.name, "user": endpoint.user, "url": url_for_display(endpoint.url)}
             about.update(enabled=endpoint.enabled, state=state, reason=reason, connected=bool(link and link.session))
-            about.update(expires=token_times(endpoint.url)[1], calls=tally.calls, errors=tally.errors)
+            about.update(expires=token_times(endpoint.url)[1], calls=counts.calls, errors=counts.errors)
             if link:
-                cause = link.fault.kind if link.fault and not link.session else None
+                cause = link.backoff.fault.cause if link.backoff.fault and not link.session else None
                 about.update(cause=cause, since=link.since, dials=link.dials, retry_in=link.retry_in())
             found.append(about)
         return found
 
     async def do_upstreams(self) -> List[Json]:
-        found: List[Json] = []
-        for spec in self._hub.config.servers:
-            where = url_for_display(spec.url) if spec.url else os.path.basename(spec.command[0])
-            found.append({"name": spec.name, "where": where, "state": "off", "error": None, "tools": 0, "stderr": []})
-            upstream = self._hub.upstreams.get(spec.name)
+        found = []
+        for spec in self._runtime.config.all(Server):
+            where = url_for_display(spec.url) if spec.url else os.path.basename(SECRETS.hide_broadly(spec.command[0]))
+            about: Json = {"name": spec.name, "where": Text(where)}
+            about.update(state=UpstreamState.OFF, error=None, tools=0, stderr=[])
+            upstream = self._runtime.upstreams.get(spec.name)
             if upstream:
-                client, tools = upstream.client, len(upstream.definitions)
-                found[-1].update(state=upstream.state, error=upstream.error, tools=tools, stderr=list(upstream.output))
-                found[-1].update(
-                    restarts=upstream.restarts, pid=client and client.pid, protocol=client and client.version
-                )
+                client, lines = upstream.client, list(upstream.transcript.lines)
+                about.update(state=upstream.state, error=upstream.error, tools=len(upstream.definitions), stderr=lines)
+                about.update(restarts=upstream.restarts, pid=client and client.pid, protocol=client and client.version)
+            found.append(about)
         return found
 
-    async def do_tools(self, as_: str = "", brief: bool = False) -> Json:
-        """What a caller has. `brief` is for the panel: no schemas, but also the tools that are switched off."""
-        member = await self._member(as_)
+    def _session_as(self, member: Member) -> Session:
+        """One like that which the member has at its own door."""
+        if isinstance(member, Agent):
+            return Session(self._runtime, member, AGENT, lambda _: None)
         link = self._links().get(member.section)
-        door = AGENT if isinstance(member, Agent) else link.door if link else door_of(getattr(member, "url", ""))
-        session = Session(self._hub, member, door, lambda _: None)
+        door = link.door if link else door_of(getattr(member, "url", ""))
+        session = SpokenSession(self._runtime, member, door, lambda _: None)
         session.configure(member, link.ceiling if link else MAX_MESSAGE)
-        listing, offered = session.listing(), session.catalog().tools
+        return session
+
+    async def do_tools(self, as_: str = "", brief: bool = False, schemas: bool = True) -> Json:
+        """What a caller has. `brief` is for the panel: no schemas, but also the tools that are switched off."""
+        session = self._session_as(await self._member(as_))
+        listing, view = session.listing(), session.view()
         listed = {tool["name"] for tool in from_json(listing)["tools"]}
-        tools = []
-        for tool in self._hub.tools(session.door) if brief else offered.values():
-            name = tool.spoken_name if session.door.is_spoken else tool.name
-            if tool.group != OWN or (name in listed and not brief):
-                summary = RECIPES[tool.name].description if tool.name in RECIPES else shorten(tool.description, 200)
-                about = {"description": summary} if brief else tool.plain(door)
-                about["name"] = name
-                place = {
-                    "on": tool.name in offered,
-                    "listed": name in listed,
-                    "builtin": isinstance(tool, Builtin),
-                }
-                tools.append({**about, "group": tool.group.strip("[]"), **place})
+
+        def about(tool: Tool) -> Json:
+            summary = BUILTINS[tool.name].description if tool.name in BUILTINS else shorten(tool.description, 200)
+            entry: Json = tool.plain(session.door) if schemas and not brief else {"description": summary}
+            entry.update(name=session.name_of(tool), kind=tool.source.kind, group=tool.source.name.strip("[]"))
+            entry.update(on=tool.name in view.catalog.tools, listed=entry["name"] in listed)
+            return {**entry, "builtin": isinstance(tool, Builtin)}
+
+        if brief:
+            everyone = Member(enable=GROUPS)
+            tools = view.now.toolbox.catalog(everyone, session.door).offered
+        else:
+            tools = [tool for tool in view.catalog.tools.values() if not is_own(tool) or tool.name in listed]
         return {
-            "user": member.user,
+            "user": session.member.user,
             "bytes": len(listing),
-            "budget": session.budget if session.door.is_spoken else None,
-            "max_tools": member.max_tools if session.door.is_spoken else None,
-            "groups": {group: member.allows(group) for group in GROUPS},
-            "tools": tools,
+            "budget": session.budget,
+            "groups": {group: session.member.allows(group) for group in GROUPS},
+            "unavailable": {
+                name: upstream.error for name, upstream in self._runtime.upstreams.items() if upstream.error
+            },
+            "tools": await in_thread(lambda: list(map(about, tools))),
         }
 
     async def do_tool(self, name: str) -> Json:
-        for tool in self._hub.tools(CLOUD) + self._hub.tools(OWNER):
-            if name in (tool.name, tool.spoken_name):
-                return tool.plain()
-        raise Fault(f"Unknown tool: {name}.", f"没有工具 {name}。", "missing")
+        tool = self._runtime.now.toolbox.find(name)
+        if tool is None:
+            raise unknown(Text("tool", "工具"), name)
+        return tool.plain()
 
     async def do_mail(self, user: str = ADMIN, outbox: bool = False) -> Json:
-        post = self._hub.post
+        post = self._runtime.post
         messages, total = await post.run(post.listing, user, outbox, 100)
         return {"messages": messages, "total": total, "reminders": await post.run(post.reminders, user)}
 
     async def do_tasks(self) -> List[Json]:
-        return await self._hub.post.run(self._hub.post.tasks, ADMIN)
+        return await self._runtime.post.run(self._runtime.post.tasks, ADMIN)
 
     async def do_log(self, after: int = 0) -> Json:
-        count, lines = log.recent
-        new = count - after if after <= count else count  # A count from before a restart starts over.
-        return {"count": count, "lines": lines[max(0, len(lines) - new) :]}
+        recent = list(log.recent)
+        count = max((number for number, _ in recent), default=0)
+        after = after if after <= count else 0  # A count from before a restart starts over.
+        return {"count": count, "lines": [line for number, line in recent if number > after]}
 
     async def do_calls(self) -> List[Json]:
         keys = ("time", "user", "tool", "outcome", "seconds")
@@ -9071,19 +9753,20 @@ class Actions:
 
     async def do_metrics(self) -> str:
         status = await self.do_status()
-        tallies = [(f'caller="{section}"', tally) for section, tally in self._hub.tallies.items()]
+        callers = [(f'caller="{section}"', counts) for section, counts in self._runtime.counts.items()]
         links = [(f'endpoint="{link["name"]}"', link) for link in status["links"]]
         upstreams = [(f'upstream="{upstream["name"]}"', upstream) for upstream in status["upstreams"]]
+        working = (UpstreamState.READY, UpstreamState.SLEEPING)
         series: Dict[str, List[Tuple[str, float]]] = {
             "uptime_seconds": [("", status["uptime"])],
             "endpoint_connected": [(label, int(link["connected"])) for label, link in links],
             "endpoint_dials_total": [(label, link.get("dials", 0)) for label, link in links],
-            "upstream_up": [(label, int(up["state"] in ("ready", "sleeping"))) for label, up in upstreams],
+            "upstream_up": [(label, int(up["state"] in working)) for label, up in upstreams],
             "upstream_tools": [(label, up["tools"]) for label, up in upstreams],
             "upstream_restarts_total": [(label, up.get("restarts", 0)) for label, up in upstreams],
-            "calls_total": [(label, tally.calls) for label, tally in tallies],
-            "call_errors_total": [(label, tally.errors) for label, tally in tallies],
-            "call_seconds_total": [(label, tally.seconds) for label, tally in tallies],
+            "calls_total": [(label, counts.calls) for label, counts in callers],
+            "call_errors_total": [(label, counts.errors) for label, counts in callers],
+            "call_seconds_total": [(label, counts.seconds) for label, counts in callers],
         }
         lines = []
         for name, samples in series.items():
@@ -9097,7 +9780,7 @@ class Actions:
 
     async def do_call(self, tool: str, arguments: Optional[Json] = None, as_: str = "") -> Json:
         answered: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        session = Session(self._hub, await self._member(as_), OWNER, functools.partial(settle, answered))
+        session = Session(self._runtime, await self._member(as_), OWNER, functools.partial(settle, answered))
         session.handle({"id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}})
         try:
             reply = from_json(await answered)
@@ -9109,7 +9792,7 @@ class Actions:
         return {"isError": False, **reply["result"], "text": flatten(reply["result"])}
 
     async def do_send(self, to: str, content: str) -> Json:
-        key, reached, full = await self._hub.post.run(self._hub.post.send, ADMIN, to, content, {})
+        key, reached, full = await self._runtime.post.run(self._runtime.post.send, ADMIN, to, content, {})
         return {"message_id": key, "to": list_names(reached), "mailbox_full": [person.name for person in full]}
 
     async def do_add_endpoint(self, url: str, name: str = "", user: str = "", language: str = "") -> Json:
@@ -9122,19 +9805,19 @@ class Actions:
 
     async def do_remove_endpoint(self, name: str) -> None:
         """An agent that has named itself is forgotten the same way, or it would count as a peer for ever."""
-        is_endpoint = any(fold(endpoint.name) == fold(name) for endpoint in self._hub.config.endpoints)
-        if await self._registered(name) and not is_endpoint:
-            await self._hub.post.run(self._hub.post.unregister, name)
+        is_endpoint = any(fold(endpoint.name) == fold(name) for endpoint in self._runtime.config.all(Endpoint))
+        if await self._is_registered(name) and not is_endpoint:
+            await self._runtime.post.run(self._runtime.post.unregister, name)
         else:
             await self._edit(lambda editor: editor.remove_endpoint(name))
 
     async def do_test_endpoint(self, name: str) -> Json:
         """Through the link's own socket, or its own next dial: never a second socket."""
-        link, settings = self._link(name), self._hub.config.bridge
+        link, settings = self._link(name), self._runtime.config.bridge
         for _ in range(3):  # Again if the link itself closed the socket under us.
             if not link.socket or link.socket.closing:
                 link.reconnect()
-                await link.tried.wait(3 * settings.connect_timeout)
+                await link.changed.until(lambda: link.is_tried, 3 * settings.connect_timeout)
             socket, began = link.socket, time.monotonic()
             ok = bool(socket and await socket.ping(min(10, settings.ping_timeout)))
             if ok or not (socket and socket.closed_by_us):
@@ -9146,9 +9829,9 @@ class Actions:
         self._link(name).reconnect()
 
     async def do_restart_upstream(self, name: str) -> None:
-        if name not in self._hub.upstreams:
-            raise Fault(f"No upstream named {name} is running.", f"没有名为 {name} 的服务在运行。", "missing")
-        self._hub.upstreams[name].restart()
+        if name not in self._runtime.upstreams:
+            raise unknown(Text("running upstream", "运行中的服务"), name)
+        self._runtime.upstreams[name].restart()
 
     async def do_remove_upstream(self, name: str) -> None:
         await self._edit(lambda editor: editor.remove_upstream(name))
@@ -9156,28 +9839,63 @@ class Actions:
     async def do_import(self, text: str, language: str = "") -> Json:
         return await self._edit(lambda editor: editor.import_json(text, language))
 
-    async def do_switch(self, on: bool, group: str = "", tool: str = "", endpoint: str = "") -> Json:
-        if tool:
-            await self._edit(lambda editor: editor.switch_tool(tool, on, endpoint))
+    async def do_switch(
+        self, on: bool, group: str = "", upstream: str = "", tool: str = "", endpoint: str = ""
+    ) -> Json:
+        await self._runtime.settled()
+        group, found = group.strip().lower(), self._runtime.now.toolbox.find(tool)
+        if found:
+            await self._switch_tools("tool", found.name, [found], on, endpoint)
+        elif tool or upstream or Source("group", group) == CUSTOM:  # `tool` may name an upstream, too.
+            source = Source("upstream", tool or upstream) if tool or upstream else CUSTOM
+            if source != CUSTOM and " ".join(source) not in self._runtime.config.sections:
+                raise unknown(Text("tool or upstream", "工具或服务"), source.name)
+            tools = [tool for tool in self._runtime.now.toolbox.tools.values() if tool.source == source]
+            await self._switch_tools(*source, tools or [Tool(source, "", "\0", {})], on, endpoint)  # It may be down.
         else:
-            await self._edit(lambda editor: editor.switch_group(group.strip().lower(), on, endpoint))
-        return {"warning": GROUP_WARNINGS.get(group.strip().lower()) if on else None}
+            return await self._switch_group(group, on, endpoint)
+        return {"warning": None}
+
+    async def _switch_tools(self, kind: str, name: str, tools: List[Tool], on: bool, endpoint: str) -> None:
+        def change(editor: Editor) -> None:
+            section, group = editor.endpoint(endpoint), tools[0].source.name
+            member = editor.config.sections.get(section, editor.config.bridge)
+            if on and isinstance(tools[0], Builtin) and not member.allows(group):
+                raise Fault(
+                    f"Its group, {group}, is off. Switch that on.", f"它所在的工具组 {group} 已关闭，请先开启。"
+                )
+            globs = switched(editor.words(section, "tools", ("*",)), toolbox.spellings(kind, name, tools), tools, on)
+            editor.ini.update(section, {"tools": ", ".join(globs)})
+            member = editor.check().sections.get(section)
+            if member and any(selects(member.tools, tool) for tool in tools) != on:
+                raise mistake_decides(section, name)
+
+        toolbox = self._runtime.now.toolbox
+        await self._edit(change)
+
+    async def _switch_group(self, group: str, on: bool, endpoint: str) -> Json:
+        section = await self._edit(lambda editor: editor.switch_group(group, on, endpoint))
+        now = self._runtime.now
+        tools = [tool for tool in now.toolbox.tools.values() if tool.source == ("group", group)]
+
+        def has_it(member: Member) -> bool:
+            return any(is_offered(tool, member, OWNER) for tool in tools) if tools else member.allows(group)
+
+        members = [member for member in now.config.all(Member) if section in ("bridge", member.section)]
+        others = ", ".join(member.name for member in members if has_it(member) != on)
+        outcome = Text(f"{group} is on.", f"已开启 {group}。") if on else Text(f"{group} is off.", f"已关闭 {group}。")
+        exception = Text()
+        if others:
+            exception = Text(
+                f" Not for {others}: there, a section's own enable, disable or tools line decides.",
+                f"但对 {others} 不生效：那里由它自己的 enable、disable 或 tools 决定。",
+            )
+        warning = exception + GROUP_WARNINGS.get(group if on else "", Text())
+        return {"outcome": outcome + warning, "warning": warning if warning.en else None}
 
     async def do_stop(self) -> None:
         if self._bridge:
             asyncio.get_running_loop().call_later(0.05, self._bridge.stopping.set)
-
-
-GROUP_WARNINGS = {
-    "shell": Text(
-        "Anyone who can talk to the speaker, and any web page that it reads, can now run any command as this user.",
-        "现在，任何能对音箱说话的人、以及它读到的任何网页，都能以当前用户身份执行任意命令。",
-    ),
-    "lan": Text(
-        "The web and dev tools can now reach private addresses, such as your router, your NAS and this machine.",
-        "现在，网页和开发工具可以访问内网地址，比如路由器、NAS 和本机。",
-    ),
-}
 
 
 class Control:
@@ -9210,21 +9928,19 @@ class Control:
     def was_left_behind(self) -> bool:
         return os.path.exists(self._file)
 
-    async def serve(self, actions: Actions) -> None:
+    async def serve(self, actions: Actions, settings: Settings) -> None:
+        def write_record() -> None:
+            os.makedirs(os.path.dirname(self._file), 0o700, exist_ok=True)
+            write_atomically(self._file, [json_bytes(record)])
+
         key = random_id(size=16)
         answer = functools.partial(self._answer, actions, key)
         with contextlib.closing(await asyncio.start_server(answer, sock=listen_on("127.0.0.1", 0))) as server:
             record = {"format": FORMAT, "pid": os.getpid(), "port": server.sockets[0].getsockname()[1], "key": key}
+            backoff = Backoff("status and stop cannot reach this bridge until data/ can be written", longest=5)
             try:
-                for attempt in itertools.count():
-                    try:
-                        os.makedirs(os.path.dirname(self._file), 0o700, exist_ok=True)
-                        await in_thread(write_atomically, self._file, [json_bytes(record)])
-                        await Flag().wait()
-                    except OSError as error:
-                        if not attempt:
-                            log.note(f"status and stop cannot reach this bridge until data/ can be written: {error}")
-                        await asyncio.sleep(2)
+                await backoff.insist(lambda: in_thread(write_record), settings)
+                await asyncio.Event().wait()
             finally:
                 with contextlib.suppress(OSError):
                     os.unlink(self._file)
@@ -9235,14 +9951,15 @@ class Control:
         with contextlib.closing(writer), contextlib.suppress(*ways_to_fail):
             if same_secret((await within(5, reader.readexactly(len(key)))).decode(), key):
                 request = from_json(await reader.readexactly(int(await reader.readline())))
-                work = spawn(actions.perform(request["action"], request["arguments"]))
-                hung_up = spawn(reader.read(1))
-                await asyncio.wait([work, hung_up], return_when=asyncio.FIRST_COMPLETED)
-                await cancel_all([work, hung_up])
-                error = work.exception()
-                reply = {"error": as_fault(error).text} if error else {"result": work.result()}
-                writer.write(encode_reply(reply, request["language"]))
-                await writer.drain()
+                try:  # Hanging up cancels it.
+                    reply = {
+                        "result": await race(actions.perform(request["action"], request["arguments"]), reader.read(1))
+                    }
+                except Exception as error:
+                    reply = {"error": as_fault(error)}
+                if not reader.at_eof():
+                    writer.write(encode_reply(reply, request["language"]))
+                    await writer.drain()
 
     def ask(self, action: str, arguments: Json) -> Any:
         request = json_bytes({"action": action, "arguments": arguments, "language": Text.language})
@@ -9261,14 +9978,15 @@ class Control:
             sock.sendall(b"%b%d\n%b" % (record["key"].encode(), len(request), request))
             reply = as_dict(json_or(stream.read()))
         if "result" not in reply:
-            error = reply.get("error") or tr("The bridge stopped before it answered.", "桥接在回应之前停止了。")
-            raise Fault(error)
+            raise Fault(reply.get("error") or Text("The bridge stopped before it answered.", "桥接在回应之前停止了。"))
         return reply["result"]
 
 
 # ======================================================================================================================
 # Panel
 # ======================================================================================================================
+# The loop accepts connections, and gives each a thread for its one request. That thread reads the config of that
+# moment, and reaches anything else only by handing a coroutine to the loop. The page holds no data of its own.
 
 ROUTES = {
     "GET /api/status": "status",
@@ -9307,16 +10025,18 @@ class Denied(Fault):
 
 def ensure_panel_token(config: Config) -> Config:
     """On the first run, make a token and keep it in .env; on a read-only disk, for this run alone."""
-    if config.panel.token or config.variable("PANEL_TOKEN") or config.panel.address() is None:
+    if config.panel.token or config.variables.get("PANEL_TOKEN") or config.panel.address() is None:
         return config
     token = random_id(size=16)
     try:
         text = read_config_file(config.home, ".env")
+        if NOT_UTF8 in text:  # Writing it back would spoil it.
+            raise OSError
         text += "\n" if text and not text.endswith("\n") else ""
         write_atomically(config.path(".env"), [f"{text}PANEL_TOKEN={token}\n".encode()])
     except OSError:
         os.environ["PANEL_TOKEN"] = token
-    return Config(config.home)
+    return load_config(config.home)
 
 
 def panel_url(host: str, port: int) -> str:
@@ -9333,34 +10053,35 @@ class Panel:
         self.loop = asyncio.get_running_loop()
         self.sessions: Set[Session] = set()  # Of the /mcp requests under way.
         self._connections: Dict[socket.socket, str] = {}  # The peer's address, until it has shown a token.
-        self._address: object = ()
-        self._task: Optional[asyncio.Task[None]] = None
-        bridge.watchers.append(self._follow_config)
-        self._follow_config()
 
-    def _follow_config(self) -> None:
-        address = self.bridge.config.panel.address()
-        if address != self._address:
-            self._address = address
-            self._task = spawn(self._listen(address, self._task))
-
-    async def _listen(self, address: Optional[Tuple[str, int]], earlier: "Optional[asyncio.Task[None]]") -> None:
-        if earlier:
-            await cancel_all([earlier])
+    async def run(self) -> None:
+        """Listen wherever the config says."""
         bridge = self.bridge
-        bridge.panel_url, bridge.panel_trouble = "", None
-        while address:
-            try:
-                with listen_on(*address) as listener:
-                    bridge.panel_url, bridge.panel_trouble = panel_url(address[0], listener.getsockname()[1]), None
-                    log.note(f"panel: listening at {bridge.panel_url}")
-                    await self._accept(listener)
-            except OSError as error:
-                trouble = port_trouble(address, error)
-                if not bridge.panel_trouble:
-                    log.note(trouble.en)
-                bridge.panel_url, bridge.panel_trouble = "", trouble
-                await asyncio.sleep(10)
+        while True:
+            address = bridge.config.panel.address()
+            moved = bridge.changed.until(functools.partial(self._has_moved_from, address))
+            listening = functools.partial(self._listen, address)
+            await race(Backoff("panel", longest=10).insist(listening, bridge.config.bridge), moved)
+            bridge.panel_url, bridge.panel_fault = "", None
+
+    def _has_moved_from(self, address: object) -> bool:
+        return address != self.bridge.config.panel.address()
+
+    async def _listen(self, address: Optional[Tuple[str, int]]) -> None:
+        bridge = self.bridge
+        if address is None:
+            await asyncio.Event().wait()
+            return
+        try:
+            with listen_on(*address) as listener:
+                bridge.panel_url, bridge.panel_fault = panel_url(address[0], listener.getsockname()[1]), None
+                log.note("panel", f"listening at {bridge.panel_url}")
+                bridge.changed.fire()
+                await self._accept(listener)
+        except OSError as error:
+            bridge.panel_url, bridge.panel_fault = "", port_fault(address, error)
+            bridge.changed.fire()
+            raise bridge.panel_fault from None
 
     async def _accept(self, listener: socket.socket) -> None:
         try:
@@ -9378,13 +10099,13 @@ class Panel:
                 sock.send(b"HTTP/1.0 503 Too many connections\r\nRetry-After: 1\r\nContent-Length: 0\r\n\r\n")
                 sock.recv(CHUNK)
             return
-        tether = Tether()
-        tether.hold(sock)
+        interrupter = Interrupter()
+        interrupter.hold(sock)
         self._connections[sock] = peer[0]
 
         def cut_if_slow() -> None:
             if self._connections.get(sock):
-                tether.cut()
+                interrupter.cut()
 
         timer = self.loop.call_later(REQUEST_SECONDS, cut_if_slow)
 
@@ -9394,7 +10115,7 @@ class Panel:
                     request_handler()(sock, peer, cast(Any, self))
                     discard_rest(sock)
             finally:
-                tether.hold(None)
+                interrupter.hold(None)
                 sock.close()
                 tell_loop(self.loop, timer.cancel)
                 tell_loop(self.loop, self._connections.pop, sock)
@@ -9415,9 +10136,9 @@ def discard_rest(sock: socket.socket) -> None:
             return
 
 
-def port_trouble(address: Tuple[str, int], error: OSError) -> Text:
+def port_fault(address: Tuple[str, int], error: OSError) -> Fault:
     cause = os.strerror(error.errno) if error.errno and error.errno > 0 and not WINDOWS else error.strerror
-    return Text(
+    return Fault(
         f"The panel cannot listen on port {address[1]}: {cause}. Stop what uses it, or change [panel] listen.",
         f"面板无法监听端口 {address[1]}：{cause}。请停掉占用它的程序，或修改 [panel] listen。",
     )
@@ -9479,8 +10200,8 @@ class Exchange:
             raise
         except Exception as error:
             fault = as_fault(error)
-            status = getattr(fault, "status", 404 if fault.kind == "missing" else 400 if fault is error else 500)
-            self._send(status, encode_reply({"error": fault.text}, self._language))
+            status = 404 if fault.cause is Cause.MISSING else 400 if fault is error else 500
+            self._send(getattr(fault, "status", status), encode_reply({"error": fault}, self._language))
 
     def _send(self, status: int, body: Optional[bytes], kind: str = "application/json") -> None:
         """With None for a body, only the head of a stream."""
@@ -9574,7 +10295,7 @@ class Exchange:
             raise Denied(400, "The body must be a JSON object.", "请求体必须是 JSON 对象。")
         result = self._perform(ROUTES[route], {**self._query, **given, **named})
         if isinstance(result, str):
-            self._send(200, SECRETS.hide(result).encode(), "text/plain; version=0.0.4")
+            self._send(200, result.encode(), "text/plain; version=0.0.4")
         else:
             self._send(200, encode_reply({} if result is None else result, self._language))
 
@@ -9583,41 +10304,41 @@ class McpExchange(Exchange):
     """A request to /mcp: Streamable HTTP. There are no sessions to keep, as every request's token says who calls."""
 
     def _serve(self, is_loopback: bool) -> None:
-        agent = next((agent for agent in self._config.agents if same_secret(self._token, agent.token)), None)
+        agent = next((agent for agent in self._config.all(Agent) if same_secret(self._token, agent.token)), None)
         if agent is None:
             raise Denied(401, "/mcp needs the token of an [agent].", "/mcp 需要某个 [agent] 的 token。")
         if self._http.command != "POST":
             raise Denied(405, "Use POST.", "请使用 POST。")
         message = json_or(self._read_body())
         try:
-            modern = self._check_mcp(message)
+            era = self._check_mcp(message)
         except RpcError as refused:
             status = 404 if refused.error["code"] == METHOD_NOT_FOUND else 400
             self._send(status, json_bytes({"jsonrpc": "2.0", "id": as_dict(message).get("id"), "error": refused.error}))
             return
         outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
         conversation = asyncio.run_coroutine_threadsafe(
-            self._converse(agent, message, modern, outbox.put), self._panel.loop
+            self._converse(agent, message, era, outbox.put), self._panel.loop
         )
         try:
-            self._relay(outbox, modern)
+            self._relay(outbox, era)
         finally:
             conversation.cancel()
 
-    def _check_mcp(self, message: Any) -> bool:
-        """Whether a request is of the stateless revision, whose headers must repeat its body."""
+    def _check_mcp(self, message: Any) -> Era:
+        """The era of a request, whose headers must agree with its body."""
         if not isinstance(message, dict):
             raise RpcError(PARSE_ERROR if message is None else INVALID_REQUEST, "Send one JSON-RPC object")
         params, version = as_dict(message.get("params")), self._headers.get("Mcp-Protocol-Version", "").strip()
         meta = as_dict(params.get("_meta"))
         claimed = meta.get(META + "protocolVersion")
         if claimed in (None, *LEGACY_VERSIONS) and version in ("", *LEGACY_VERSIONS):
-            return False
+            return LEGACY
         if claimed is not None and claimed != version:
             raise RpcError(HEADER_MISMATCH, "MCP-Protocol-Version differs from the body")
         if version == MODERN_VERSION and "id" not in message:
-            return True
-        Session.is_modern({**meta, META + "protocolVersion": version})
+            return MODERN
+        era = era_of(None, {**meta, META + "protocolVersion": version})
         if claimed is None:
             raise RpcError(INVALID_PARAMS, f"_meta lacks {META}protocolVersion")
         if message.get("method") == "initialize":
@@ -9629,12 +10350,11 @@ class McpExchange(Exchange):
                 given = WRAPPED_HEADER.sub(lambda match: base64.b64decode(match.group(1)).decode(), given)
             if value is not None and given != value:
                 raise RpcError(HEADER_MISMATCH, f"{name} is missing or differs from the body")
-        return True
+        return era
 
-    async def _converse(self, agent: Agent, message: Json, modern: bool, send: Callable[[bytes], None]) -> None:
+    async def _converse(self, agent: Agent, message: Json, era: Era, send: Callable[[bytes], None]) -> None:
         """Run one message through a session, and end with an empty message when nothing more will come."""
-        session, others = Session(self._panel.bridge, agent, AGENT, send), self._panel.sessions
-        session.can_notify = False
+        session, others = Session(self._panel.bridge, agent, AGENT, send, can_notify=False), self._panel.sessions
         if message.get("method") == "notifications/cancelled":
             wanted = as_dict(message.get("params")).get("requestId")
             owners = [other for other in others if other.member.section == agent.section and other.runs(wanted)]
@@ -9643,16 +10363,15 @@ class McpExchange(Exchange):
         others.add(session)
         try:
             session.handle(message)
-            while not session.is_idle():
-                await asyncio.sleep(0.1)
+            await session.changed.until(session.is_idle)
             send(b"")
         finally:
             others.discard(session)
-            if modern:  # There, hanging up is how a call is cancelled.
+            if era.hanging_up_cancels:
                 session.cancel(message.get("id"))
             session.close()
 
-    def _relay(self, outbox: "queue.SimpleQueue[bytes]", modern: bool) -> None:
+    def _relay(self, outbox: "queue.SimpleQueue[bytes]", era: Era) -> None:
         """Answer with JSON or, if a notification comes first, with a stream of events."""
         streaming = False
         while True:
@@ -9665,7 +10384,7 @@ class McpExchange(Exchange):
             message = as_dict(json_or(data))
             is_last = "method" not in message
             if is_last and not streaming:
-                is_unknown = modern and as_dict(message.get("error")).get("code") == METHOD_NOT_FOUND
+                is_unknown = era.repeats_in_headers and as_dict(message.get("error")).get("code") == METHOD_NOT_FOUND
                 self._send(404 if is_unknown else 200 if data else 202, data)
                 return
             if not streaming:
@@ -9764,8 +10483,6 @@ pre:empty, p:empty { display: none; }
 .line { display: block; padding-left: 2ch; text-indent: -2ch; }
 .groups { display: grid; grid-template-columns: repeat(auto-fill, minmax(5.9rem, 1fr)); }
 progress { width: 100%; }
-.plot { display: flex; align-items: flex-end; gap: 1px; height: 5rem; border-bottom: 1px solid var(--line); }
-.plot i { flex: 1 1 0; max-width: 1.5rem; min-height: 2px; background: currentColor; }
 dialog { width: min(34rem, 100vw - 2rem); color: inherit; }
 dialog::backdrop { background: #0008; }
 #toast {
@@ -10025,18 +10742,19 @@ function toolsScreen() {
   const groupNames = { files: "文件", web: "网页", weather: "天气", system: "系统", dev: "开发", messages: "消息",
     shell: "执行命令", lan: "访问内网", custom: "自定义" };
   const groupName = (group) => t(group, groupNames[group] || group);
+  const sourceName = ({ kind, group }) => (kind === "group" ? groupName(group) : group);
   const place = (tool) => (!tool.on ? t("off", "已关闭") : !tool.listed && t("found on demand", "按需查找"));
   const row = (tool) => h(".item.row",
     h(".grow", who.value && (!tool.builtin || found.groups[tool.group])
       ? checkbox(tool.name, tool.on, (on) => change({ tool: tool.name, on })) : h(tool.on ? "p" : "p.soft", tool.name),
-      h("p.soft", [groupName(tool.group), place(tool), tool.description].filter(Boolean).join(" · "))),
+      h("p.soft", [sourceName(tool), place(tool), tool.description].filter(Boolean).join(" · "))),
     tool.on && button(t("Try", "试用"), () => tryTool(tool.name, user())));
   const show = () => {
     const { bytes, budget, groups, tools } = found, words = query.value.toLowerCase().split(/\s+/);
     const listed = tools.filter((tool) => tool.listed).length, hidden = tools.filter((tool) => tool.on).length - listed;
-    const servers = new Map();
-    for (const { builtin, group, on } of tools) {
-      if (who.value && !builtin) servers.set(group, servers.get(group) || on);
+    const servers = new Map();  // And the group of the [tool] sections.
+    for (const { builtin, kind, group, on } of tools) {
+      if (who.value && !builtin) servers.set(kind + group, { kind, group, on: on || !!servers.get(kind + group)?.on });
     }
     draw(top, [bytes, budget, groups, listed, hidden, [...servers]], () => [
       h("label", h("span.soft", t(`${listed} tools listed, ${hidden} found on demand · ${bytes} of ${budget} bytes`,
@@ -10044,7 +10762,8 @@ function toolsScreen() {
         h("progress", { max: budget, value: bytes })),
       h(".groups",
         Object.entries(groups).map(([group, on]) => checkbox(groupName(group), on, (on) => change({ group, on }))),
-        [...servers].map(([tool, on]) => checkbox(groupName(tool), on, (on) => change({ tool, on }))))]);
+        [...servers.values()].map((server) =>
+          checkbox(sourceName(server), server.on, (on) => change({ [server.kind]: server.group, on }))))]);
     const text = (tool) => `${tool.name} ${tool.group} ${groupName(tool.group)} ${tool.description}`.toLowerCase();
     const matching = tools.filter((tool) => words.every((word) => text(tool).includes(word)));
     draw(list, [matching.slice(0, 150), matching.length, groups], ([shown, total]) => [
@@ -10052,7 +10771,7 @@ function toolsScreen() {
       total > shown.length && h("p.soft", t("Search to see the rest.", "搜索可查看其余工具。"))]);
   };
   const update = async () => {
-    const now = JSON.stringify([who.value, status.revision]);
+    const now = JSON.stringify([who.value, status.tools_since]);
     if (now !== basis) found = await api("GET", "tools?brief=1&as=" + encodeURIComponent(user()));
     basis = now;
     show();
@@ -10102,18 +10821,6 @@ function logScreen() {
   const calls = h("section.card"), lines = h("pre", { tabIndex: 0 });
   const took = ({ seconds }) => (seconds < 1 ? (seconds * 1e3).toFixed(1) + "\xa0ms" : seconds.toFixed(1) + "\xa0s");
   let after = 0;
-  const plot = (recent) => {
-    const slowest = recent.reduce((a, b) => (b.seconds > a.seconds ? b : a));
-    const height = (call) => Math.log1p(call.seconds * 1e4) / Math.log1p(slowest.seconds * 1e4);
-    const bars = recent.map((call) => {
-      const bar = h(call.outcome === "ok" ? "i.good" : "i.bad", { title: `${call.tool} ${took(call)}` });
-      bar.style.height = 100 * height(call) + "%";
-      return bar;
-    });
-    const caption = t(`The last ${recent.length} calls, on a log scale. Slowest: ${took(slowest)}`,
-      `最近 ${recent.length} 次调用（对数刻度）。最慢：${took(slowest)}`);
-    return [h(".plot", { role: "img", ariaLabel: caption }, bars), h("p.soft", caption)];
-  };
   const row = (call) => h(".item.row", h("span.grow", call.tool, h("p.soft", `${call.user} · ${clock(call.time)}`)),
     h("span.soft", took(call)), badge(call.outcome));
   const update = async () => {
@@ -10124,7 +10831,7 @@ function logScreen() {
     while (lines.childNodes.length > 500) lines.firstChild.remove();
     if (atEnd) lines.scrollTop = lines.scrollHeight;
     draw(calls, await api("GET", "calls"), (recent) => [h("h2", t("Recent calls", "最近的调用")),
-      recent.length ? [plot(recent), recent.slice(-6).reverse().map(row)] : h("p.soft", t("None yet.", "暂时没有。"))]);
+      recent.length ? recent.slice(-6).reverse().map(row) : h("p.soft", t("None yet.", "暂时没有。"))]);
   };
   return [[calls, h("section.card", h("h2", t("Log", "日志")), lines)], update];
 }
@@ -10194,28 +10901,17 @@ show();
 # ======================================================================================================================
 # Command line
 # ======================================================================================================================
+# A verb that looks at the bridge or changes it asks the running one to act, or else acts in a runtime of its own.
+
+VERBS: Dict[str, Tuple[Callable[..., Optional[int]], str, Text]] = {}
+OPTIONS = [*(option[2:] + "=" for option in OPTIONS_WITH_VALUES), "json", "online", "help", "version"]
 
 
-class Invocation(NamedTuple):
-    home: str
-    options: Table
-
-
-class Verb(NamedTuple):
-    function: Callable[..., Optional[int]]
-    usage: str
-    summary: Text
-
-
-VERBS: Dict[str, Verb] = {}
-OPTIONS = ["home=", "as=", "tools=", "endpoint=", "json", "online", "help", "version"]
-
-
-def verb(usage: str, en: str, zh: str) -> Callable[[F], F]:
-    """Make a function a command. It takes the Invocation, then the words that `usage` names."""
+def verb(name: str, usage: str, en: str, zh: str) -> Callable[[F], F]:
+    """Make a function a command. It takes the home, then its words; its options are its keyword-only parameters."""
 
     def register(function: F) -> F:
-        VERBS[usage.split()[0]] = Verb(function, usage, Text(en, zh))
+        VERBS[name] = function, f"{name} {usage}".strip(), Text(en, zh)
         return function
 
     return register
@@ -10224,39 +10920,35 @@ def verb(usage: str, en: str, zh: str) -> Callable[[F], F]:
 def act(home: str, action: str, arguments: Json, wanted: Callable[[Server], bool] = lambda _: False) -> Any:
     """Have the running bridge perform an action. If none runs, do it here, with only the `wanted` upstreams."""
     control = Control(home)
-    if action in ("tools", "call"):  # These are how people try a new section.
-        with contextlib.suppress(Fault):
-            warn_of_problems(Config(home))
     if control.is_running():
         return control.ask(action, arguments)
 
     async def perform() -> Any:
-        async with started_hub(Config(home), wanted) as hub:
-            for upstream in hub.upstreams.values():
-                if upstream.error and action == "tools":
-                    warn(f"{upstream.spec.name}: {upstream.error}")
-            return from_json(encode_reply(await Actions(hub).perform(action, arguments), Text.language))
+        async with started_runtime(load_config(home), wanted) as runtime:
+            return from_json(encode_reply(await Actions(runtime).perform(action, arguments), Text.language))
 
     return asyncio.run(perform())
 
 
 @contextlib.asynccontextmanager
-async def started_hub(config: Config, wanted: Callable[[Server], bool], patience: float = 3600) -> AsyncIterator[Hub]:
-    prepare_loop()
-    async with Hub(config, wanted) as hub:
+async def started_runtime(
+    config: Config, wanted: Callable[[Server], bool], patience: float = 3600
+) -> AsyncIterator[Runtime]:
+    async with Runtime(config, wanted) as runtime:
         on_stop_signals(cast(Any, asyncio.current_task()).cancel)
-        await asyncio.gather(*(upstream.tried.wait(patience) for upstream in hub.upstreams.values()))
-        yield hub
+        await runtime.changed.until(lambda: all(upstream.is_tried for upstream in runtime.upstreams.values()), patience)
+        yield runtime
 
 
 def warn(text: object) -> None:
-    print(SECRETS.hide(str(text)), file=sys.stderr)
+    print(SECRETS.hide_broadly(str(text)), file=sys.stderr)
 
 
-def warn_of_problems(config: Config) -> int:
-    for problem in config.problems:
-        warn(problem.text())
-    return 1 if config.problems else 0
+def warn_of_faults(home: str) -> None:
+    """`tools` and `call` are how people try a new section."""
+    with contextlib.suppress(Fault):
+        for fault in load_config(home).faults:
+            warn(fault)
 
 
 def print_json(value: Any) -> None:
@@ -10280,9 +10972,9 @@ def is_installed() -> bool:
     return os.path.basename(os.path.dirname(SCRIPT)) in ("site-packages", "dist-packages")
 
 
-@verb("run", "Run the bridge and its panel", "运行桥接和面板")
-def run_bridge(given: Invocation) -> None:
-    control, lock = Control(given.home), contextlib.ExitStack()
+@verb("run", "", "Run the bridge and its panel", "运行桥接和面板")
+def run_bridge(home: str) -> None:
+    control, lock = Control(home), contextlib.ExitStack()
     with lock:
         try:
             claimed = control.claim(patience=1)
@@ -10292,12 +10984,12 @@ def run_bridge(given: Invocation) -> None:
                     f"这个目录已经有桥接在运行。查看：{own_command()} status",
                 )
             lock.callback(claimed.close)
-            Child.mark = digest(os.path.realpath(given.home), 16) + ":"
+            Child.mark = digest(os.path.realpath(home), 16) + ":"
             kill_marked(Child.mark)
-            os.makedirs(os.path.join(given.home, "data"), 0o700, exist_ok=True)
+            os.makedirs(os.path.join(home, "data"), 0o700, exist_ok=True)
         except OSError as error:
-            log.note(f"cannot write to the home folder, so nothing can be saved: {error}")
-        config = ensure_panel_token(Config(given.home))
+            log.note("home", f"cannot be written to, so nothing can be saved: {error}")
+        config = ensure_panel_token(load_config(home))
         for path in (config.path("bridge.ini"), config.path(".env"), config.data):
             with contextlib.suppress(OSError):
                 if is_exposed(path):
@@ -10307,108 +10999,93 @@ def run_bridge(given: Invocation) -> None:
         asyncio.run(keep_running(config, control))
 
 
-def prepare_loop() -> None:
-    def report(_: object, context: Json) -> None:
-        error = context.get("exception")
-        if error and not isinstance(error, (Fault, OSError)):
-            as_fault(error)
-
-    asyncio.get_running_loop().set_exception_handler(report)
-    warnings.simplefilter("ignore")  # Python's remarks on a model's regex or sum are not for our console.
-    sys.setswitchinterval(0.001)  # A thread that is busy parsing must hand over to the loop promptly.
-
-
 async def keep_running(config: Config, control: Control) -> None:
-    prepare_loop()
-    log.note(f"xiaozhi-bridge {__version__} starting, with {len(config.endpoints)} endpoint(s)")
+    log.note("", f"xiaozhi-bridge {__version__} starting, with {len(config.all(Endpoint))} endpoint(s)")
     async with Bridge(config, control.was_left_behind()) as bridge:
         on_stop_signals(bridge.stopping.set)
         panel = Panel(bridge)
-        spawn(control.serve(panel.actions))
-        await asyncio.sleep(0)
-        with contextlib.suppress(OSError):
-            greet(config, bridge.panel_url)
+        spawn(panel.run())
+        spawn(control.serve(panel.actions, config.bridge))
+        await bridge.changed.until(lambda: bridge.panel_url or bridge.panel_fault or not config.panel.address(), 1)
+        THREADS.start(functools.partial(write_unbuffered, sys.stdout, "".join(greeting(config, bridge.panel_url))))
         await bridge.stopping.wait()
-        log.note("stopping")
+        log.note("", "stopping")
 
 
-def greet(config: Config, url: str) -> None:
+def greeting(config: Config, url: str) -> Iterator[str]:
     """A service's output ends up in a system log, so the token is printed only for someone who is there or is new."""
-    if url and config.panel.token and (sys.stdout.isatty() or not config.endpoints):
-        print(tr("Panel: ", "面板：") + with_query(url, token=config.panel.token))
+    is_new, command = not config.all(Endpoint), own_command()
+    if url and config.panel.token and (sys.stdout.isatty() or is_new):
+        yield tr("Panel: ", "面板：") + with_query(url, token=config.panel.token) + "\n"
     elif url:
-        print(tr(f"For the panel's link, run: {own_command()} panel", f"获取面板链接：{own_command()} panel"))
-    if not config.endpoints:
-        add = f"{own_command()} add {tr('NAME URL', '名称 地址')}"
-        print(
-            tr(
-                f"There is no endpoint yet. Add one in the panel, or with: {add}",
-                f"还没有接入点。请在面板里添加，或运行：{add}",
-            )
+        yield tr(f"For the panel's link, run: {command} panel\n", f"获取面板链接：{command} panel\n")
+    if is_new:
+        yield tr(
+            f"There is no endpoint yet. Add one in the panel, or with: {command} add NAME URL\n",
+            f"还没有接入点。请在面板里添加，或运行：{command} add 名称 地址\n",
         )
-    sys.stdout.flush()
 
 
-@verb("add NAME URL [USER]", "Add an endpoint", "添加接入点")
-def add_endpoint(given: Invocation, name: str, url: str, user: str = "") -> None:
+@verb("add", "NAME URL [USER]", "Add an endpoint", "添加接入点")
+def add_endpoint(home: str, name: str, url: str, user: str = "") -> None:
     name = check_name(name)
-    act(given.home, "add_endpoint", {"name": name, "url": url, "user": user, "language": Text.language})
+    act(home, "add_endpoint", {"name": name, "url": url, "user": user, "language": Text.language})
     print(tr(f"Added the endpoint {name}.", f"已添加接入点 {name}。"))
-    if not Control(given.home).is_running():
+    if not Control(home).is_running():
         print(tr(f"Start the bridge with: {own_command()} run", f"启动桥接：{own_command()} run"))
 
 
-@verb("list", "List the endpoints", "列出接入点")
-def list_endpoints(given: Invocation) -> int:
-    config = Config(given.home)
+@verb("list", "", "List the endpoints", "列出接入点")
+def list_endpoints(home: str) -> int:
+    config = load_config(home)
     rows = [tr("NAME USER URL EXPIRES", "名称 用户 地址 到期").split()]
-    for endpoint in config.endpoints:
+    for endpoint in config.all(Endpoint):
         expires = token_times(endpoint.url)[1]
         day = local_time(expires, "%Y-%m-%d") if expires else "-"
         rows.append([endpoint.name, endpoint.user, url_for_display(endpoint.url), day])
-    print_table(rows if config.endpoints else [[tr("There are no endpoints.", "还没有接入点。")]])
-    return warn_of_problems(config)
+    print_table(rows if config.all(Endpoint) else [[tr("There are no endpoints.", "还没有接入点。")]])
+    warn_of_faults(home)
+    return 1 if config.faults else 0
 
 
-@verb("remove NAME", "Remove an endpoint, or forget an agent that named itself", "删除接入点，或注销自行登记的智能体")
-def remove_endpoint(given: Invocation, name: str) -> None:
-    act(given.home, "remove_endpoint", {"name": name})
+@verb(
+    "remove", "NAME", "Remove an endpoint, or forget an agent that named itself", "删除接入点，或注销自行登记的智能体"
+)
+def remove_endpoint(home: str, name: str) -> None:
+    act(home, "remove_endpoint", {"name": name})
     print(tr(f"Removed {name}.", f"已删除 {name}。"))
 
 
-@verb("user NAME NEW", "Rename an endpoint's user; the mail is kept", "修改接入点的用户名，消息会保留")
-def rename_user(given: Invocation, name: str, new: str) -> None:
-    act(given.home, "change_endpoint", {"name": name, "user": check_user(new)})
+@verb("user", "NAME NEW", "Rename an endpoint's user; the mail is kept", "修改接入点的用户名，消息会保留")
+def rename_user(home: str, name: str, new: str) -> None:
+    act(home, "change_endpoint", {"name": name, "user": check_user(new)})
     print(tr(f"The user of {name} is now {new}.", f"{name} 的用户名已改为 {new}。"))
 
 
 @verb(
-    "import FILE",
+    "import",
+    "FILE",
     "Take servers and endpoints from other programs' JSON (- for stdin)",
     "从其他程序的 JSON 导入服务和接入点（- 表示标准输入）",
 )
-def import_file(given: Invocation, path: str) -> int:
+def import_file(home: str, path: str) -> int:
     with sys.stdin.buffer if path == "-" else open(path, "rb") as file:
         text = read_text(os.path.basename(path), file)
-    outcome = act(given.home, "import", {"text": text, "language": Text.language})
+    for fault in encoding_faults(os.path.basename(path), text):
+        raise fault
+    outcome = act(home, "import", {"text": text, "language": Text.language})
     print("\n".join([tr("Added ", "已添加 ") + section for section in outcome["taken"]] + outcome["notes"]))
     return 0 if outcome["taken"] or outcome["known"] else 1
 
 
-@verb("enable GROUP [--endpoint NAME]", "Switch a tool group on, such as shell or lan", "开启工具组，如 shell、lan")
-def enable_group(given: Invocation, group: str) -> None:
-    outcome = act(given.home, "switch", {"on": True, "group": group, "endpoint": given.options.get("endpoint")})
-    print(tr(f"{group} is on. ", f"已开启 {group}。") + (outcome["warning"] or ""))
+@verb("enable", "GROUP [--endpoint NAME]", "Switch a tool group on, such as shell or lan", "开启工具组，如 shell、lan")
+def enable_group(home: str, group: str, *, endpoint: str = "") -> None:
+    print(act(home, "switch", {"on": True, "group": group, "endpoint": endpoint})["outcome"])
 
 
-@verb("disable GROUP [--endpoint NAME]", "Switch a tool group off", "关闭工具组")
-def disable_group(given: Invocation, group: str) -> None:
-    act(given.home, "switch", {"on": False, "group": group, "endpoint": given.options.get("endpoint")})
-    still = [member.name for member in Config(given.home).members if member.allows(group.strip().lower())]
-    print(tr(f"{group} is off.", f"已关闭 {group}。"))
-    if still and "endpoint" not in given.options:
-        names = ", ".join(still)
-        print(tr(f"It stays on where a section has its own setting: {names}", f"{names} 有自己的设置，仍然开启。"))
+@verb("disable", "GROUP [--endpoint NAME]", "Switch a tool group off", "关闭工具组")
+def disable_group(home: str, group: str, *, endpoint: str = "") -> None:
+    print(act(home, "switch", {"on": False, "group": group, "endpoint": endpoint})["outcome"])
 
 
 def not_running() -> Fault:
@@ -10417,35 +11094,34 @@ def not_running() -> Fault:
     )
 
 
-@verb("status [--json]", "Show the running bridge", "查看运行状态")
-def show_status(given: Invocation) -> int:
-    control = Control(given.home)
+@verb("status", "[--json]", "Show the running bridge", "查看运行状态")
+def show_status(home: str, *, json_: bool = False) -> int:
+    control = Control(home)
     status: Json = control.ask("status", {}) if control.is_running() else {"running": False}
-    if "json" in given.options:
+    if json_:
         print_json(status)
         return 0 if status["running"] else 1
     if not status["running"]:
         raise not_running()
-    heading = tr(
-        "Running (pid {pid}), {connected}/{endpoints} connected.",
-        "运行中（pid {pid}），已连接 {connected}/{endpoints}。",
+    pid, share = status["pid"], f"{status['connected']}/{status['endpoints']}"
+    print(
+        Text(f"Running (pid {pid}), {share} connected.", f"运行中（pid {pid}），已连接 {share}。"),
+        status["panel"] or "",
     )
-    print(heading.format(**status), status["panel"] or "")
-    states = {"ready": "就绪", "starting": "启动中", "sleeping": "休眠", "failed": "失败", "off": "已停用"}
     rows = [[tr("endpoint", "接入点"), link["name"], link["reason"]] for link in status["links"]]
     for server in status["upstreams"]:
-        state, tools = server["state"], server["tools"]
-        summary = tr(f"{state}, {tools} tools. ", f"{states.get(state)}，{tools} 个工具。")
+        state, tools = UPSTREAM_STATES[server["state"]], server["tools"]
+        summary = tr(f"{state}, {tools} tools. ", f"{state}，{tools} 个工具。")
         rows.append([tr("upstream", "服务"), server["name"], summary + (server["error"] or "")])
     print_table(rows)
-    for problem in status["problems"]:
-        print(problem)
+    for fault in status["problems"]:
+        print(fault)
     return 0
 
 
-@verb("stop", "Stop the running bridge", "停止桥接")
-def stop_bridge(given: Invocation) -> None:
-    control = Control(given.home)
+@verb("stop", "", "Stop the running bridge", "停止桥接")
+def stop_bridge(home: str) -> None:
+    control = Control(home)
     if not control.is_running():
         raise not_running()
     control.ask("stop", {})
@@ -10456,22 +11132,25 @@ def stop_bridge(given: Invocation) -> None:
     print(tr("Stopped.", "已停止。"))
 
 
-@verb("panel", "Print the panel's link, with its token", "显示带令牌的面板链接")
-def show_panel(given: Invocation) -> None:
-    control, config = Control(given.home), ensure_panel_token(Config(given.home))
+@verb("panel", "", "Print the panel's link, with its token", "显示带令牌的面板链接")
+def show_panel(home: str) -> None:
+    control, config = Control(home), ensure_panel_token(load_config(home))
     address = config.panel.address()
     if address is None:
         raise Fault("The panel is off. Set [panel] listen.", "面板已关闭，请设置 [panel] listen。")
     url = control.ask("status", {})["panel"] if control.is_running() else None
     if not config.panel.token:
-        raise next(problem for problem in config.problems if problem.key == "token").text().fault()
+        raise next((fault for fault in config.faults if fault.key == "token"), config.faults[0])
     print(with_query(url or panel_url(*address), token=config.panel.token))
 
 
-@verb("tools [--json] [--as USER]", "List the tools as Xiaozhi sees them", "列出小智能看到的工具")
-def list_tools(given: Invocation) -> None:
-    found = act(given.home, "tools", {"as": given.options.get("as")}, lambda _: True)
-    if "json" in given.options:
+@verb("tools", "[--json] [--as USER]", "List the tools as Xiaozhi sees them", "列出小智能看到的工具")
+def list_tools(home: str, *, json_: bool = False, as_: str = "") -> None:
+    warn_of_faults(home)
+    found = act(home, "tools", {"as": as_, "schemas": json_}, lambda _: True)
+    for name, error in found["unavailable"].items():
+        warn(f"{name}: {error}")
+    if json_:
         print_json(found)
         return
     listed, hidden = ([tool for tool in found["tools"] if tool["listed"] == wanted] for wanted in (True, False))
@@ -10480,14 +11159,19 @@ def list_tools(given: Invocation) -> None:
         if tools:
             print(title)
             print_table([["", tool["name"], tool["group"], one_line(tool["description"], 60)] for tool in tools])
-    summary = tr("{} listed, {} behind the search; {} / {} bytes.", "列出 {} 个，{} 个按需查找；{} / {} 字节。")
-    print(summary.format(len(listed), len(hidden), found["bytes"], found["budget"] or "∞"))
+    shown, behind, size = len(listed), len(hidden), f"{found['bytes']} / {found['budget'] or '∞'}"
+    print(
+        Text(
+            f"{shown} listed, {behind} behind the search; {size} bytes.",
+            f"列出 {shown} 个，{behind} 个按需查找；{size} 字节。",
+        )
+    )
 
 
-@verb("call TOOL [JSON|name=value...] [--as USER] [--json]", "Try a tool without Xiaozhi", "不经过小智试用工具")
-def try_tool(given: Invocation, tool: str, *words: str) -> int:
+@verb("call", "TOOL [JSON|name=value...] [--as USER] [--json]", "Try a tool without Xiaozhi", "不经过小智试用工具")
+def try_tool(home: str, tool: str, *words: str, json_: bool = False, as_: str = "") -> int:
     def is_needed(server: Server) -> bool:
-        is_its = tool not in RECIPES and tool.startswith((upstream_prefix(server), RENAMED + upstream_prefix(server)))
+        is_its = tool not in BUILTINS and tool.startswith((upstream_prefix(server), RENAMED + upstream_prefix(server)))
         return is_its or tool in ("find_tools", "call_tool", "self_test")
 
     # A shell eats the quotes of JSON, on Windows above all, so name=value is taken too.
@@ -10497,9 +11181,9 @@ def try_tool(given: Invocation, tool: str, *words: str) -> int:
             "Give the arguments as one JSON object, or as name=value.", "参数请写成一个 JSON 对象，或 名称=值。"
         )
     arguments = parse_pasted_json(words[0]) if is_json else dict(word.split("=", 1) for word in words)
-    request = {"tool": tool, "arguments": arguments, "as": given.options.get("as")}
-    result = act(given.home, "call", request, is_needed)
-    if "json" in given.options:
+    warn_of_faults(home)
+    result = act(home, "call", {"tool": tool, "arguments": arguments, "as": as_}, is_needed)
+    if json_:
         print_json(result)
     else:
         harmless = re.sub(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]", "", result["text"])
@@ -10508,85 +11192,56 @@ def try_tool(given: Invocation, tool: str, *words: str) -> int:
 
 
 @verb(
-    "mcp [--as NAME] [--tools GLOBS]", "Be a stdio MCP server for a coding agent", "作为 stdio MCP 服务供编程智能体使用"
+    "mcp",
+    "[--as NAME] [--tools GLOBS]",
+    "Be a stdio MCP server for a coding agent",
+    "作为 stdio MCP 服务供编程智能体使用",
 )
-def serve_agent(given: Invocation) -> None:
-    config, user = Config(given.home), check_user(given.options["as"]) if "as" in given.options else ""
+def serve_agent(home: str, *, as_: Optional[str] = None, tools: str = "") -> None:
+    config, user = load_config(home), "" if as_ is None else check_user(as_)
     for section, (name, _) in config.roster.items():
         if fold(name) == fold(user) and section.startswith("endpoint"):
             raise name_taken(user, section)
-    tools = tuple(given.options.get("tools", "").replace(",", " ").split())
-    globs = [*tools, *(glob for agent in config.agents if fold(agent.user) == fold(user) for glob in agent.tools)]
-    stems = [re.split(r"[*?\[]", glob.lower())[0] for glob in globs if glob[0] != "-" and glob not in RECIPES]
+    globs = [glob.lower() for glob in config.member(user, split_words(tools)).tools if glob not in BUILTINS]
+    stems = [re.split(r"[*?\[]", re.sub(f"^(tool:)?({RENAMED})?", "", glob))[0] for glob in globs if glob[0] != "-"]
 
     def may_be_picked(server: Server) -> bool:
-        names = (server.name.lower() + "_", upstream_prefix(server).lower())
+        names = map(str.lower, (server.name + "_", upstream_prefix(server), exact_word("upstream", server.name)))
         return any(name.startswith(stem) or stem.startswith(name) for name in names for stem in stems)
 
     async def serve() -> None:
-        prepare_loop()
-        async with Hub(config, may_be_picked) as hub:
-            await StdioDoor(hub, user, tools).serve()
+        async with Runtime(config, may_be_picked, guest=user) as runtime:
+            await StdioDoor(runtime, user, split_words(tools)).serve()
 
     log.open()
     with contextlib.closing(log):
         asyncio.run(serve())
 
 
+SWITCHED_OFF = Text("It is switched off (enabled = no).", "已停用（enabled = no）。")
+
+
 class Doctor:
     """Looks for what is wrong. It prints no token, no path of a URL and no home folder, so its output can be shared."""
 
     PATIENCE = 30  # Seconds for the upstreams to start.
-    SAYINGS = {
-        "no endpoint": Text(
-            "There is no endpoint yet. Add one with: add NAME URL", "还没有接入点。添加：add 名称 地址"
-        ),
-        "exposed": Text("Other users can read it. Run: chmod {} {}", "其他用户也能读取。请运行：chmod {} {}"),
-        "txt": Text("This file is not read. Rename it to {}.", "这个文件不会被读取，请改名为 {}。"),
-        "no folder": Text("The folder {} does not exist.", "文件夹 {} 不存在。"),
-        "no program": Text(
-            "{} cannot be run. Install it, or give its full path.", "无法运行 {}。请先安装，或写完整路径。"
-        ),
-        "accept": Text(
-            "Only the users that it names wake the worker. There are: {}", "只有这里写到的用户能唤醒它。现有：{}"
-        ),
-        "no allow": Text(
-            "Other devices are refused until [panel] allow names their network.", "没有写 allow，其他设备打不开面板。"
-        ),
-        "corrupt": Text("Corrupt files were set aside: {}", "有损坏的文件被另存：{}"),
-        "unwritable": Text("{}. Free some space, or check its owner.", "{}。请清理空间或检查属主。"),
-        "clock": Text("It says {}, which is behind. Set it (NTP).", "现在显示 {}，慢了。请校准（NTP）。"),
-        "no roots": Text(
-            "There are none. Install ca-certificates (OpenWrt: ca-bundle).",
-            "没有根证书。请安装 ca-certificates（OpenWrt 为 ca-bundle）。",
-        ),
-        "proxy": Text("{} Check HTTPS_PROXY.", "{}请检查 HTTPS_PROXY。"),
-        "expiry": Text("Its token's expiry date is {}. Copy a new URL.", "令牌的到期日是 {}，请重新复制地址。"),
-        "off": Text("It is switched off (enabled = no).", "已停用（enabled = no）。"),
-        "starting": Text("It is still starting. Ask again later.", "还在启动，请稍后再查。"),
-        "tools": Text("{} tools", "{} 个工具"),
-        "budget": Text("{} / {} bytes, {} behind the search", "{} / {} 字节，{} 个按需查找"),
-    }
 
     def __init__(self, home: str, online: bool) -> None:
         self._home = home
         self._online = online
         self.faults = 0
 
-    def _saying(self, key: str, *values: object) -> str:
-        return str(self.SAYINGS[key]).format(*values)
-
-    def _say(self, subject: str, fault: object = None, fine: str = "", warning: str = "") -> None:
+    def _say(self, subject: str, fault: object = None, fine: object = "", warning: object = "") -> None:
         self.faults += bool(fault)
         mark = tr("FAULT", "故障") if fault else tr("note ", "提示") if warning else tr("ok   ", "正常")
         detail, own = str(fault or warning or fine).replace(self._home, "<home>"), os.path.expanduser("~")
-        detail = one_line(detail.replace(own, "~") if len(own) > 1 else detail, 700)
+        detail = diagnostic(detail.replace(own, "~") if len(own) > 1 else detail, 700)
         print(mark, f"{subject}: {detail}" if detail else subject, flush=True)
 
     def examine(self) -> None:
         self._check_python()
         try:
-            config = Config(self._home)
+            config = load_config(self._home)
         except (Fault, OSError) as error:
             self._say(tr("config", "配置"), as_fault(error))
             return
@@ -10607,65 +11262,125 @@ class Doctor:
 
     def _check_python(self) -> None:
         self._say(f"xiaozhi-bridge {__version__}", fine=f"Python {sys.version.split()[0]}, {sys.platform}")
-        for module in ("http.server", "html.parser", "urllib.request", "encodings.gb18030", "encodings.idna", "zlib"):
+        for module in ("http.server", "html.parser", "encodings.gb18030", "encodings.idna", "zlib"):
             try:
                 __import__(module)
             except ImportError as error:
                 self._say(module, as_fault(error))
 
     def _check_files(self, config: Config) -> None:
-        for problem in config.problems:
-            self._say(tr("config", "配置"), problem.text())
-        if not config.problems:
-            self._say(tr("config", "配置"), warning="" if config.endpoints else self._saying("no endpoint"))
+        for fault in config.faults:
+            self._say(tr("config", "配置"), fault)
+        if not config.faults:
+            self._say(
+                tr("config", "配置"),
+                warning=""
+                if config.all(Endpoint)
+                else Text("There is no endpoint yet. Add one with: add NAME URL", "还没有接入点。添加：add 名称 地址"),
+            )
         for name, mode in (("bridge.ini", 600), (".env", 600), ("data", 700)):
             if is_exposed(config.path(name)):
-                self._say(name, self._saying("exposed", mode, name))
+                self._say(
+                    name,
+                    Text(
+                        f"Other users can read it. Run: chmod {mode} {name}",
+                        f"其他用户也能读取。请运行：chmod {mode} {name}",
+                    ),
+                )
             if os.path.exists(config.path(name + ".txt")):  # Notepad's doing.
-                self._say(name + ".txt", warning=self._saying("txt", name))
+                self._say(
+                    name + ".txt",
+                    warning=Text(
+                        f"This file is not read. Rename it to {name}.", f"这个文件不会被读取，请改名为 {name}。"
+                    ),
+                )
         address = config.panel.address()
         if address and address[0] not in ("127.0.0.1", "::1", "localhost") and not config.panel.allow:
-            self._say("[panel]", warning=self._saying("no allow"))
+            self._say(
+                "[panel]",
+                warning=Text(
+                    "Other devices are refused until [panel] allow names their network.",
+                    "没有写 allow，其他设备打不开面板。",
+                ),
+            )
         try:
             check_writable(config.data)
             kept = ", ".join(name for name in os.listdir(config.data) if ".corrupt-" in name)
-            self._say("data", warning=kept and self._saying("corrupt", kept))
+            self._say(
+                "data", warning=kept and Text(f"Corrupt files were set aside: {kept}", f"有损坏的文件被另存：{kept}")
+            )
         except OSError as error:
-            self._say("data", self._saying("unwritable", error.strerror))
+            self._say(
+                "data",
+                Text(
+                    f"{error.strerror}. Free some space, or check its owner.",
+                    f"{error.strerror}。请清理空间或检查属主。",
+                ),
+            )
 
     def _check_programs(self, config: Config) -> None:
         """Those that run only now and then. An upstream's is tried by starting it."""
         import shutil
 
-        sections: List[Any] = [*config.members, *(tool for tool in config.declared if tool.enabled)]
+        sections: List[Any] = [*config.all(Member), *(tool for tool in config.all(Declared) if tool.enabled)]
         for section in sections:
             env = config.child_env(section.env)
             for key in ("command", "worker", "on_message"):
                 words = getattr(section, key, None)
                 folder = config.home if key == "on_message" else config.path(getattr(section, "cwd", "."))
                 if words and not os.path.isdir(folder):
-                    self._say(f"[{section.section}] cwd", self._saying("no folder", folder))
+                    self._say(
+                        f"[{section.section}] cwd",
+                        Text(f"The folder {folder} does not exist.", f"文件夹 {folder} 不存在。"),
+                    )
                 elif words and not shutil.which(find_program(words[0], folder, env), path=env.get("PATH")):
-                    self._say(f"[{section.section}] {key}", self._saying("no program", words[0]))
-        users = [member.user for member in config.members]
-        for agent in config.agents:
+                    self._say(
+                        f"[{section.section}] {key}",
+                        Text(
+                            f"{words[0]} cannot be run. Install it, or give its full path.",
+                            f"无法运行 {words[0]}。请先安装，或写完整路径。",
+                        ),
+                    )
+        users = [member.user for member in config.all(Member)]
+        for agent in config.all(Agent):
             strangers = [name for name in agent.accept_from if fold(name) not in map(fold, [*users, ADMIN, "*"])]
             if agent.worker and (strangers or not agent.accept_from):
-                self._say(f"[{agent.section}] accept_from", warning=self._saying("accept", ", ".join(users)))
+                self._say(
+                    f"[{agent.section}] accept_from",
+                    warning=Text(
+                        f"Only the users that it names wake the worker. There are: {', '.join(users)}",
+                        f"只有这里写到的用户能唤醒它。现有：{', '.join(users)}",
+                    ),
+                )
 
     def _check_clock(self, config: Config) -> None:
-        issued = [token_times(endpoint.url)[0] or 0 for endpoint in config.endpoints]
+        issued = [token_times(endpoint.url)[0] or 0 for endpoint in config.all(Endpoint)]
         behind = time.time() + 86400 < max([1767225600, *issued])  # No clock is right before 2026.
         now = spoken_time(time.time())
-        self._say(tr("clock", "时钟"), behind and self._saying("clock", now), now)
+        self._say(
+            tr("clock", "时钟"),
+            behind and Text(f"It says {now}, which is behind. Set it (NTP).", f"现在显示 {now}，慢了。请校准（NTP）。"),
+            now,
+        )
 
     def _check_network(self, config: Config) -> None:
         network = Network(config)
-        urls = [urlsplit(url) for url in (*(e.url for e in config.endpoints), *(s.url for s in config.servers)) if url]
+        urls = [
+            urlsplit(url)
+            for url in (*(e.url for e in config.all(Endpoint)), *(s.url for s in config.all(Server)))
+            if url
+        ]
         try:
             folder = ssl.get_default_verify_paths().capath
             has_roots = network.tls().cert_store_stats()["x509"] or (folder and os.listdir(folder))
-            self._say(tr("TLS roots", "TLS 根证书"), not has_roots and self._saying("no roots"))
+            self._say(
+                tr("TLS roots", "TLS 根证书"),
+                not has_roots
+                and Text(
+                    "There are none. Install ca-certificates (OpenWrt: ca-bundle).",
+                    "没有根证书。请安装 ca-certificates（OpenWrt 为 ca-bundle）。",
+                ),
+            )
         except Fault as fault:
             self._say(tr("TLS roots", "TLS 根证书"), fault)
         try:
@@ -10674,16 +11389,16 @@ class Doctor:
                 network.dial(host, port, 5, False).close()
             self._say(tr("proxy", "代理"), fine=tr("reachable", "可以连接") if proxies else tr("none in use", "未使用"))
         except Fault as fault:
-            self._say(tr("proxy", "代理"), self._saying("proxy", fault))
+            self._say(tr("proxy", "代理"), Text(f"{fault} Check HTTPS_PROXY.", f"{fault}请检查 HTTPS_PROXY。"))
 
     def _check_port(self, config: Config) -> None:
-        address, trouble = config.panel.address(), None
+        address, fault = config.panel.address(), None
         if address:
             try:
                 listen_on(*address).close()
             except OSError as error:
-                trouble = port_trouble(address, error)
-        self._say(tr("panel port", "面板端口"), trouble)
+                fault = port_fault(address, error)
+        self._say(tr("panel port", "面板端口"), fault)
 
     async def _dial_endpoints(self, config: Config) -> None:
         async def dial(endpoint: Endpoint) -> Optional[Fault]:
@@ -10698,42 +11413,56 @@ class Doctor:
             return None if socket.closed_by_us else explain_refusal(explain_close(closed), endpoint.url)
 
         network = Network(config)
-        for endpoint, fault in zip(config.endpoints, await asyncio.gather(*map(dial, config.endpoints))):
+        for endpoint, fault in zip(config.all(Endpoint), await asyncio.gather(*map(dial, config.all(Endpoint)))):
             self._report_endpoint(endpoint, fault)
 
     def _check_links(self, config: Config, ask: Callable[[str, Json], Any]) -> None:
         status = ask("status", {})
-        self._say(tr("panel port", "面板端口"), status["panel_trouble"])
+        self._say(tr("panel port", "面板端口"), status["panel_fault"])
         running = {link["name"] for link in status["links"] if link["state"] != "off"}
-        for endpoint in config.endpoints:
+        for endpoint in config.all(Endpoint):
             tested = ask("test_endpoint", {"name": endpoint.name}) if endpoint.name in running else {"ok": True}
             self._report_endpoint(endpoint, not tested["ok"] and tested["reason"])
 
     def _report_endpoint(self, endpoint: Endpoint, fault: object) -> None:
-        expires, warning = token_times(endpoint.url)[1], "" if endpoint.enabled else self._saying("off")
+        expires, warning = token_times(endpoint.url)[1], "" if endpoint.enabled else SWITCHED_OFF
         if endpoint.enabled and expires and expires < time.time() + 30 * 86400:
-            warning = self._saying("expiry", local_time(expires, "%Y-%m-%d"))
+            warning = Text(
+                f"Its token's expiry date is {local_time(expires, '%Y-%m-%d')}. Copy a new URL.",
+                f"令牌的到期日是 {local_time(expires, '%Y-%m-%d')}，请重新复制地址。",
+            )
         self._say(tr("endpoint ", "接入点 ") + endpoint.name, fault, warning=warning)
 
     async def _check_tools_alone(self, config: Config) -> None:
         def ask(action: str, arguments: Json) -> Any:
-            work = asyncio.run_coroutine_threadsafe(Actions(hub).perform(action, arguments), loop)
+            work = asyncio.run_coroutine_threadsafe(Actions(runtime).perform(action, arguments), loop)
             return from_json(encode_reply(work.result(), Text.language))
 
         loop = asyncio.get_running_loop()
-        async with started_hub(config, lambda _: True, self.PATIENCE) as hub:
+        async with started_runtime(config, lambda _: True, self.PATIENCE) as runtime:
             await in_thread(self._check_tools, ask)
 
     def _check_tools(self, ask: Callable[[str, Json], Any]) -> None:
         status = ask("status", {})
         for server in status["upstreams"]:
             state, subject = server["state"], tr("upstream ", "服务 ") + server["name"]
-            warning = self._saying(state) if state in ("starting", "off") else ""
-            self._say(subject, state == "failed" and server["error"], self._saying("tools", server["tools"]), warning)
+            warning = {
+                "starting": Text("It is still starting. Ask again later.", "还在启动，请稍后再查。"),
+                "off": SWITCHED_OFF,
+            }.get(state, "")
+            self._say(
+                subject,
+                state == "failed" and server["error"],
+                Text(f"{server['tools']} tools", f"{server['tools']} 个工具"),
+                warning,
+            )
         for user in [link["user"] for link in status["links"] if link["enabled"]] or [ADMIN]:
             found = ask("tools", {"as": user, "brief": True})
             hidden = sum(tool["on"] and not tool["listed"] for tool in found["tools"])
-            used = self._saying("budget", found["bytes"], found["budget"], hidden)
+            used = Text(
+                f"{found['bytes']} / {found['budget']} bytes, {hidden} behind the search",
+                f"{found['bytes']} / {found['budget']} 字节，{hidden} 个按需查找",
+            )
             self._say(tr("tools of ", "工具列表 ") + user, fine=used)
         try:
             ask("mail", {})
@@ -10753,12 +11482,13 @@ class Doctor:
 
 
 @verb(
-    "doctor [--online]",
+    "doctor",
+    "[--online]",
     "Find what is wrong; --online also tries search and weather",
     "诊断问题；--online 还会试用搜索和天气",
 )
-def run_doctor(given: Invocation) -> int:
-    doctor = Doctor(given.home, "online" in given.options)
+def run_doctor(home: str, *, online: bool = False) -> int:
+    doctor = Doctor(home, online)
     doctor.examine()
     if doctor.faults:
         print(tr(f"Faults found: {doctor.faults}.", f"发现 {doctor.faults} 个故障。"))
@@ -10861,22 +11591,23 @@ Start-ScheduledTask -TaskName xiaozhi-bridge"""
 
 
 @verb(
-    "service [systemd|procd|launchd|windows]",
+    "service",
+    "[systemd|procd|launchd|windows]",
     "Print what starts the bridge at boot on this host",
     "输出本机的开机自启配置",
 )
-def print_service(given: Invocation, kind: str = "") -> None:
+def print_service(home: str, kind: str = "") -> None:
     makers = {"systemd": systemd_unit, "procd": procd_script, "launchd": launchd_plist, "windows": windows_task}
     linux = "procd" if os.path.exists("/sbin/procd") else "systemd"
     kind = kind.lower() or {"win32": "windows", "darwin": "launchd"}.get(sys.platform, linux)
     if kind not in makers:
         raise Fault(f"The kinds are: {', '.join(makers)}.", f"可选类型：{'、'.join(makers)}。")
-    print(makers[kind]((sys.executable, SCRIPT, "--home", given.home, "run")))
+    print(makers[kind]((sys.executable, SCRIPT, "--home", home, "run")))
 
 
 def print_help() -> None:
     print(tr("Usage: ", "用法：") + f"{own_command()} [--home DIR] " + tr("COMMAND", "命令") + "\n")
-    print_table([["", known.usage, str(known.summary)] for known in VERBS.values()] + [["", "--version", ""]])
+    print_table([["", usage, str(summary)] for _, usage, summary in VERBS.values()] + [["", "--version", ""]])
 
 
 def find_home(given: str) -> str:
@@ -10884,26 +11615,19 @@ def find_home(given: str) -> str:
     return os.path.abspath(os.path.expanduser(given or os.environ.get("XIAOZHI_BRIDGE_HOME") or default))
 
 
-def configured_language(home: str) -> str:
-    with contextlib.suppress(Fault, OSError):  # A verb that needs the config says what is wrong with it.
-        settings = Ini(read_config_file(home, "bridge.ini")).sections.get("bridge", {})
-        return unquoted(settings.get("language", "")).replace("中文", "zh")[:2].lower()
-    return ""
-
-
-def run_verb(given: Invocation, name: str, words: List[str]) -> int:
+def run_verb(name: str, home: str, words: List[str], options: Json) -> int:
     if name not in VERBS:
         name = one_line(name, 20)
-        raise (
-            Text(f"Unknown command {name}.", f"未知命令 {name}。") + nearest("run" if name == "start" else name, VERBS)
-        ).fault()
+        advice = did_you_mean("run" if name == "start" else name, VERBS)
+        raise Fault(Text(f"Unknown command {name}.", f"未知命令 {name}。") + advice)
     function, usage, _ = VERBS[name]
-    expected = re.sub(r"\[--[^\]]*\]", "", usage).split()[1:]
-    required = [word for word in expected if not word.startswith("[")]
-    most = math.inf if "..." in usage else len(expected)
-    if not len(required) <= len(words) <= most or any(f"--{key}" not in usage for key in given.options):
-        raise Fault(f"Usage: {own_command()} {usage}", f"用法：{own_command()} {usage}")
-    return function(given, *words) or 0
+    signature = inspect.signature(function)
+    keywords = {key.rstrip("_"): key for key, known in signature.parameters.items() if known.kind is known.KEYWORD_ONLY}
+    try:
+        bound = signature.bind(home, *words, **{keywords[key]: value for key, value in options.items()})
+    except (KeyError, TypeError):
+        raise Fault(f"Usage: {own_command()} {usage}", f"用法：{own_command()} {usage}") from None
+    return function(*bound.args, **bound.kwargs) or 0
 
 
 def dispatch(arguments: List[str]) -> int:
@@ -10912,17 +11636,18 @@ def dispatch(arguments: List[str]) -> int:
     except getopt.GetoptError as error:
         see = f"{own_command()} --help"
         raise Fault(f"Bad option {error.opt}. See: {see}", f"选项 {error.opt} 有误。查看：{see}") from None
-    options = {name.lstrip("-"): value for name, value in pairs}
+    options: Json = {name.lstrip("-"): value if name in OPTIONS_WITH_VALUES else True for name, value in pairs}
     home = find_home(options.pop("home", ""))
-    Text.language = configured_language(home) or Text.language
+    with contextlib.suppress(Fault, OSError):  # For its language. A verb that needs it says what is wrong with it.
+        adopt(ConfigReader(Ini(read_config_file(home, "bridge.ini")), "", dict(os.environ), None).read(home))
     if "version" in options:
         print(f"xiaozhi-bridge {__version__}")
     elif WINDOWS and not arguments and sys.stdout.isatty():  # A double click.
-        return run_verb(Invocation(home, options), "run", [])
+        return run_verb("run", home, [], options)
     elif not words or words[0] == "help" or "help" in options or "h" in options:
         print_help()
     else:
-        return run_verb(Invocation(home, options), words[0], words[1:])
+        return run_verb(words[0], home, words[1:], options)
     return 0
 
 

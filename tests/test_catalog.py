@@ -207,7 +207,8 @@ def test_rare_built_ins_go_first_and_upstreams_get_fair_shares(connect):
     )
     big, mid, few = (sum(name.startswith(prefix) for name in link.listed) for prefix in ("big_", "mid_", "few_"))
     assert few == 3 and big > 10 and abs(big - mid) <= 1
-    assert "bridge_get_weather" in link.listed and "base64_encode" not in link.listed
+    assert {"bridge_get_weather", "bridge_get_current_time", "calculate"} <= set(link.listed)
+    assert "base64_encode" not in link.listed
     assert "aGk=" in link.ok("call_tool", {"name": "base64_encode", "arguments": {"text": "hi"}})
 
 

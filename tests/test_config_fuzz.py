@@ -52,8 +52,7 @@ webhook = http://127.0.0.1:9/hook
 
 
 @pytest.fixture
-def chance(monkeypatch):
-    monkeypatch.setattr(xb, "SECRETS", xb.Secrets())  # Loading a config teaches it.
+def chance():
     return random.Random(1)
 
 
@@ -100,25 +99,35 @@ def test_a_spoiled_dotenv_line_is_read_or_reported_and_spoils_no_other(chance):
         values, problems = xb.parse_dotenv(f"FIRST=1\n{line}\nLAST=2")
         assert (values.pop("FIRST"), values.pop("LAST")) == ("1", "2"), line
         assert len(values) + len(problems) == (line.strip()[:1] not in ("", "#")), line
-        assert all(problem.place.en == ".env line 2: " for problem in problems)
+        assert all(problem.text.en.startswith(".env line 2: ") for problem in problems)
 
 
 def test_a_spoiled_config_loads_or_names_a_line(chance, tmp_path):
     for _ in range(ROUNDS):
         text = mutated(chance, INI)
         try:
-            complaints = [problem.text().en for problem in xb.Config(str(tmp_path), ini=xb.Ini(text)).problems]
+            complaints = [fault.text.en for fault in xb.read_config(str(tmp_path), ini=xb.Ini(text)).faults]
         except xb.Fault as fault:
             complaints = [fault.text.en]
         for complaint in complaints:
             assert complaint.startswith("bridge.ini line "), text
 
 
+def test_a_spoiled_config_is_always_taken_by_a_running_bridge_and_changes_no_global(chance, tmp_path):
+    (tmp_path / ".env").write_text("A=a-value-from-dotenv")
+    earlier = xb.read_config(str(tmp_path), ini=xb.Ini(INI))
+    for _ in range(ROUNDS):
+        text = mutated(chance, INI)
+        config = xb.read_config(str(tmp_path), earlier, xb.Ini(text))
+        assert all(endpoint.url for endpoint in config.all(xb.Endpoint)), text
+        assert all(group in text for member in config.all(xb.Member) for group in member.enable), text
+    assert xb.SECRETS.hide_broadly("a-value-from-dotenv") == "a-value-from-dotenv"
+
+
 def test_edits_change_what_they_name_and_keep_every_comment(chance):
     for _ in range(ROUNDS // 5):
-        try:
-            ini = xb.Ini(mutated(chance, INI.replace("\n", chance.choice(BREAKS))))
-        except xb.Fault:
+        ini = xb.Ini(mutated(chance, INI.replace("\n", chance.choice(BREAKS))))
+        if ini.faults:
             continue
         expected, kept = {name: dict(keys) for name, keys in ini.sections.items()}, comments(ini)
         for step in range(8):
@@ -193,8 +202,7 @@ def test_long_runs_of_one_thing_take_no_quadratic_time(piece):
     with pytest.raises(xb.Fault):
         xb.parse_pasted_json("{" + run)
     xb.parse_dotenv(f"A=x{run}x\nB={run}")
-    with pytest.raises(xb.Fault):
-        xb.Ini(f"[bridge]\ncity = {run}x\n[{run}x")
+    assert xb.Ini(f"[bridge]\ncity = {run}x\n[{run}x").faults
     assert time.process_time() - began < 2
 
 
@@ -206,14 +214,14 @@ def test_an_imported_server_gets_the_words_and_variables_that_the_json_gave(chan
         editor = xb.Editor(str(tmp_path))
         outcome = editor.import_json(json.dumps({"mcpServers": {"up": entry}}), "en")
         assert (outcome["taken"], [note.en for note in outcome["notes"]]) == (["upstream up"], []), entry
-        (server,) = xb.Config(str(tmp_path), ini=xb.Ini(editor.ini.text())).servers
+        (server,) = xb.read_config(str(tmp_path), ini=xb.Ini(editor.ini.text())).all(xb.Server)
         assert (list(server.command), server.env) == (["npx", *args], entry["env"])
 
 
 def test_importing_any_json_leaves_a_config_that_loads(chance, tmp_path):
     (tmp_path / "bridge.ini").write_text(INI, "utf-8")
     (tmp_path / ".env").write_text("A=set")
-    before = xb.Config(str(tmp_path))
+    before = xb.read_config(str(tmp_path))
     keys = "command args env url headers type transport name cwd disabled wss username servers mcpEndpoint".split()
     for _ in range(ROUNDS // 3):
         entry = chance.choice([{"command": "npx"}, {"url": "http://127.0.0.1:9/"}, {"wss": "ws://127.0.0.1:9/"}])
@@ -224,7 +232,7 @@ def test_importing_any_json_leaves_a_config_that_loads(chance, tmp_path):
             outcome = editor.import_json(json.dumps(data), "en")
         except xb.Fault:
             continue
-        after = xb.Config(str(tmp_path), ini=xb.Ini(editor.ini.text()))
+        after = xb.read_config(str(tmp_path), ini=xb.Ini(editor.ini.text()))
         assert outcome["taken"] or outcome["notes"], data
-        assert after.problems == [], data
+        assert after.faults == [], data
         assert after.sections == before.sections | {name: after.sections[name] for name in outcome["taken"]}, data

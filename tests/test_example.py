@@ -60,8 +60,8 @@ def test_it_names_every_setting(kind):
 def test_a_value_is_the_default_unless_its_comment_says_otherwise(kind, tmp_path):
     shown = [(key, value, comment) for section, key, value, comment in settings() if section == kind]
     lines = [f"{key} = {value}" for key, value, comment in shown if not re.search("Example:|Default:", comment)]
-    config = xb.Config(str(tmp_path), ini=xb.Ini("\n".join([f"[{kind}]", *lines])))
-    assert lines and not config.problems
+    config = xb.read_config(str(tmp_path), ini=xb.Ini("\n".join([f"[{kind}]", *lines])))
+    assert lines and not config.faults
     assert config.sections[kind] == SHAPES[kind]()
 
 

@@ -111,6 +111,13 @@ ERRORS = [
     ("unit_convert", {"value": 2, "from": "x" * 5000, "to": "y"}, "kg|千克"),
     ("calculate", {"expression": "two plus two"}, "sqrt"),
     ("read_file", {"path": "shoping.txt"}, "shopping.txt"),
+    ("read_file", {"path": "lists/shoping.txt"}, "lists/shopping.txt"),
+    ("create_task", {"content": "a"}, r"message, to\W$"),
+    ("remind", {"user": "书房", "content": "a", "in_seconds": 9}, "to"),
+    ("clear_notes", {"number": "none"}, "number"),
+    ("clear_notes", {"number": ""}, "number"),
+    ("clear_notes", {"number": 9}, "0"),
+    ("unit_convert", {"value": "10²", "from": "m", "to": "km"}, "value"),
     ("read_file", {"path": "长" * 2000}, "."),
     ("read_file", {"path": "x/" * 500 + "y"}, "search_files"),
     ("list_directory", {"path": "shopping.txt"}, "read_file"),
@@ -128,6 +135,7 @@ ERRORS = [
 @pytest.mark.parametrize("language", ["en", "zh"])
 def test_an_error_is_short_and_says_what_the_next_try_needs(home, web, self_hosted, language):
     home.write("workspace/shopping.txt", "milk")
+    home.write("workspace/lists/shopping.txt", "milk")
     noisy = home.write("noisy.py", "import sys\nsys.exit('\\n'.join(str(n) * 300 for n in range(9)))")
     link = self_hosted(
         f"{PATIENT}language = {language}",
@@ -171,10 +179,15 @@ MACHINE_MADE = {
     "Found:\n" + json.dumps(["书房"], indent=1): 'Found:\n[\n "书房"\n]',
     f"1. {ROOM}\n2. {ROOM}": '1. {"area": "书房😀", "price": 1.1}\n2. {"area": "书房😀", "price": 1.1}',
     json.dumps({"inner": json.dumps(["书"])}): '{"inner": "[\\"书\\"]"}',
+    '[INFO] {"a": "\\u4e66"} see [1]\n{\n "b": ["\\u623f", "\\u4e66': (
+        '[INFO] {"a": "书"} see [1]\n{\n "b": ["房", "\\u4e66'
+    ),
+    json.dumps({"a": "书\u200b"}): '{"a": "书\\u200b"}',
     json.dumps(["\x1b[31mred\x1b[0m"]): '["red"]',
     "\x1b[1;32mok\x1b[0m \x1b]8;;http://a\x1b\\link\x1b]8;;\x07\x1b(B\x1b[2K": "ok link",
 }
 MEANT_AS_WRITTEN = [r"re.compile('[\u4e00-\u9fff]')", r"C:\users\u4e66", json.dumps([r"C:\u4e66"]), "a[0m"]
+MEANT_AS_WRITTEN += [r'WORDS = ["\u4e66"]', r'x = {"a": 1}; re.compile("[\u4e00-\u9fff]")']
 
 
 def test_an_upstreams_escapes_and_colours_are_made_plain_for_a_speaker_alone(home, connect):

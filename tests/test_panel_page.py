@@ -282,14 +282,13 @@ def test_mail_is_sent_as_admin_answered_by_name_and_left_unread(connect, panel):
     expect(card(page, "Mail")).to_contain_text("On my way")
 
 
-def test_the_log_and_the_plot_follow_calls_as_they_come(connect, panel):
+def test_the_log_follows_calls_as_they_come(connect, panel):
     link = connect(f"[upstream fake]\ncommand = {fake_server()}")
     page = panel("log")
     expect(card(page, "Log")).to_contain_text("endpoint main: connected")
     link.ok("fake_sleep", {"seconds": 1})
     link.fails("calculate", {"expression": "1/0"})
-    expect(page.locator(".plot i")).to_have_count(2)
-    assert page.locator(".plot .good").bounding_box()["height"] > page.locator(".plot .bad").bounding_box()["height"]
+    expect(card(page, "Recent calls").locator(".item")).to_have_count(2)
     expect(card(page, "Log")).to_contain_text("call main calculate error")
     assert card(page, "Log").inner_text().count("call main fake_sleep ok") == 1
 

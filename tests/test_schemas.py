@@ -57,6 +57,11 @@ PROPERTIES = {
     "both": {"allOf": [record(a=WHOLE), {"$ref": "#/$defs/tree"}]},
     "shape": {"oneOf": [record(kind={"const": "dot"}, size=TEXT), record(kind={"const": "box"}, size=WHOLE)]},
     "strict": record(a=WHOLE) | {"additionalProperties": False},
+    "power": {"enum": ["None", "Low"]},
+    "zod": {"anyOf": [{"anyOf": [{"not": {}}, WHOLE]}, NULL]},
+    "some": {"anyOf": [array(TEXT), TEXT]},
+    "width": {"anyOf": [{"const": "auto"}, NUMBER]},
+    "season": {"oneOf": [{"const": 1, "description": "cool"}, {"const": 2, "description": "heat"}]},
     "edit": record("new", new=TEXT, note=TEXT),
 }
 FORM = tool("form", properties=PROPERTIES, **{"$defs": {"tree": record(n=WHOLE, kids=array({"$ref": "#/$defs/tree"}))}})
@@ -78,6 +83,13 @@ CONVERTED = [
         {"tree": {"kids": '[{"n": "1", "kids": {"kids": [{"n": "3", "kids": ""}]}}]'}},
         {"tree": {"kids": [{"n": 1, "kids": [{"kids": [{"n": 3}]}]}]}},
     ),
+    (
+        {"power": "none", "zod": "2", "some": '["a"]', "width": "3"},
+        {"power": "None", "zod": 2, "some": ["a"], "width": 3},
+    ),
+    ({"text": ["书房"], "file_name": [], "count": {}}, {"text": "书房"}),
+    ({"words": "[重要] 花生", "numbers": "255, 0,0"}, {"words": ["[重要] 花生"], "numbers": [255, 0, 0]}),
+    ({"shape": {"kind": "Box", "size": "3"}}, {"shape": {"kind": "box", "size": 3}}),
     ({"both": {"a": "1", "n": "2"}}, {"both": {"a": 1, "n": 2}}),
     ({"shape": {"kind": "box", "size": "3"}}, {"shape": {"kind": "box", "size": 3}}),
     ({"edit": {"new": "", "note": ""}}, {"edit": {"new": ""}}),
@@ -88,7 +100,7 @@ UNCHANGED = [
     {"text": "null", "file_name": " ", "mode": "", "count": 0, "flag": False},
     {"shape": {"kind": "dot", "size": "3"}},
     {"count": "many", "flag": "perhaps", "ratio": "nan", "numbers": "[1,", "mode": "hot", "maybe": "2.5"},
-    {"count": True, "ratio": "1 2"},
+    {"count": True, "ratio": "1 2", "maybe": "10²"},
     {"unheard_of": "", "file_name": "a", "fileName": "b"},
 ]
 
@@ -131,7 +143,10 @@ def test_every_listed_schema_is_one_that_the_providers_take(home, cloud, relay):
             check_accepted(entry["inputSchema"], keywords)
         properties = listed["up_form"]["inputSchema"]["properties"]
         assert all(re.fullmatch(r"[\w.-]+", name) for name in properties) and len(properties) == len(PROPERTIES)
-        assert properties["maybe"] == WHOLE
+        assert properties["maybe"] == properties["zod"] == WHOLE
+        assert properties["width"] == TEXT | {"description": "(such as auto; or number)"}
+        assert properties["season"]["description"].startswith("(1: cool; 2: heat")
+        assert properties["scores"]["description"] == "(each value: number)"
         assert properties["either"] == WHOLE | {"description": "(or string)"}
         assert properties["shape"]["properties"]["kind"] == TEXT | {"enum": ["dot", "box"]}
     assert properties["level"] == WHOLE | {"description": "(one of 1, 2)"}

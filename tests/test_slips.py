@@ -66,9 +66,9 @@ def test_doctor_finds_what_would_fail_only_later(home, cloud):
 
 def test_only_real_secrets_are_struck_from_results(home):
     home.configure(
-        "[upstream u]\nenabled = no\ncommand = npx keycloak-mcp server --key hunter22\nenv.MAX_TOKENS = 100000"
+        "[upstream u]\nenabled = no\ncommand = npx keycloak-mcp server --key hunter22-of-mine\nenv.MAX_TOKENS = 100000"
     )
-    assert home.cli("call", "url_decode", "text=server 1000000 hunter22").out == "server 1000000 ***\n"
+    assert home.cli("call", "url_decode", "text=server 1000000 hunter22-of-mine").out == "server 1000000 ***\n"
 
 
 def test_a_secret_named_like_a_common_variable_reaches_no_child(home):

@@ -95,7 +95,7 @@ def test_an_endless_event_is_refused(end):
 def test_pages_fit_and_add_up_to_the_text():
     rng = random.Random(4)
     for _ in range(300):
-        held, room = bridge.Held("owner"), rng.randint(400, 3000)
+        held, room = bridge.HeldResult("owner"), rng.randint(400, 3000)
         alphabet = rng.sample(["a", " ", "灯", "😀", '"', "\\", "\n", "\x01", "\u2028"], rng.randint(1, 4))
         held.text = "".join(rng.choice(alphabet) * rng.choice([1, 1, 300]) for _ in range(rng.randint(1, 60)))
         held.failed = rng.random() < 0.3

@@ -43,6 +43,7 @@ def test_call_tool_takes_what_models_send(connect):
     link = connect(PATIENT, upstream("up", "--tool", "lamp"))
     for arguments in ({"text": "on"}, '{"text": "on"}'):
         assert link.call("call_tool", {"name": "up_lamp", "arguments": arguments}).json()["arguments"] == {"text": "on"}
+    assert link.call("call_tool", {"name": "up_lamp", "text": "on"}).json()["arguments"] == {"text": "on"}
     assert "Did you mean up_lamp?" in link.fails("call_tool", {"name": "up_lamb"})
     assert "name is required" in link.fails("call_tool")
     assert "JSON object" in link.fails("call_tool", {"name": "up_lamp", "arguments": "on"})

@@ -4,11 +4,11 @@ import asyncio
 import os
 import sys
 
-from xiaozhi_bridge import BINARY, TEXT, Config, Network, WebSocket
+from xiaozhi_bridge import BINARY, TEXT, Network, WebSocket, read_config
 
 
 async def run_cases(server):
-    network = Network(Config(os.getcwd()))
+    network = Network(read_config(os.getcwd()))
 
     async def visit(path, on_message):
         socket = await WebSocket.connect(server + path, network, 30)
