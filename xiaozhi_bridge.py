@@ -305,10 +305,11 @@ def as_fault(error: BaseException) -> Fault:
 
 # ---- Shortcuts -------------------------------------------------------------------------------------------------------
 # Every use of an interpreter's private parts, beyond the launch's one frame. Each stands beside the public way, which
-# is taken wherever the part is missing. The gains are measured in tests/README.md.
+# is taken wherever the part is missing. The gains are from the benchmark's echo calls, on Python 3.11.
 
 to_json: Callable[[Any], str] = json.JSONEncoder(ensure_ascii=False, separators=(",", ":")).encode
-with contextlib.suppress(AttributeError, TypeError):  # Saves building the encoder for each message: GAIN_JSON.
+json_string: Callable[[str], str] = getattr(json.encoder, "encode_basestring", to_json)
+with contextlib.suppress(AttributeError, TypeError):  # In place of a new encoder each time. Saves a tenth of a call.
     _json: Any = json.encoder
     _encode = _json.c_make_encoder(None, json.JSONEncoder().default, _json.encode_basestring, None, ":", ",", 0, 0, 1)
 
@@ -317,19 +318,19 @@ with contextlib.suppress(AttributeError, TypeError):  # Saves building the encod
 
 
 def limit_reads(transport: Any) -> None:
-    """In place of a new 256 KB buffer, and so an mmap and an munmap, for each read: GAIN_READS."""
+    """In place of a new 256 KB buffer, and so an mmap and an munmap, for each read. Saves a sixth of a call."""
     with contextlib.suppress(AttributeError):
         transport.max_size = CHUNK
 
 
 def limit_tls_buffers() -> None:
-    """In place of 256 KB kept for each connection, where a TLS record is 16 KB: GAIN_TLS."""
+    """In place of asyncio's own, where a TLS record is 16 KB. Saves 240 KB for each endpoint."""
     with contextlib.suppress(AttributeError):
         cast(Any, asyncio).sslproto.SSLProtocol.max_size = 17 * KB
 
 
 def read_pipe_at_once(pipe: Any, receive: Callable[[bytes], None]) -> None:
-    """In place of `pipe_data_received`, which is called a whole turn of the loop later: GAIN_PIPE."""
+    """In place of `pipe_data_received`, which is called a whole turn of the loop later. Saves 7% of a call."""
     with contextlib.suppress(AttributeError):
         pipe.get_protocol().data_received = receive
 
@@ -350,7 +351,7 @@ def from_json(data: Union[str, bytes]) -> Any:
     """Parse JSON, or raise ValueError."""
     text = data if isinstance(data, str) else data.decode("utf-8", "replace")
     try:
-        value, end = _decode_json(text, len(text) - len(text.lstrip()))
+        value, end = _decode_json(text, 0 if text[:1] == "{" else len(text) - len(text.lstrip()))
     except RecursionError:
         raise ValueError("nested too deeply") from None
     if end < len(text) and not text[end:].isspace():
@@ -744,8 +745,8 @@ class Deadlines:
         self._timer: Optional[asyncio.TimerHandle] = None
         self._next = math.inf
 
-    def add(self, item: Any) -> None:
-        due = self.items[item] = time.monotonic() + self.seconds
+    def add(self, item: Any, began: float) -> None:
+        due = self.items[item] = began + self.seconds
         if due < self._next:
             self._arm(due)
 
@@ -774,29 +775,28 @@ class WriteBatch:
     """Joins what is written while one read is being handled into few system calls. Other writes go out at once."""
 
     MOST = 8  # Messages. Not more, so that the other side can start on them while we handle the rest.
-    _open: "Optional[List[WriteBatch]]" = None  # Those that hold something, while a read is being handled.
+    _reads: "List[List[WriteBatch]]" = []  # While a read is being handled: the batches that hold something.
 
     def __init__(self, write: Callable[[bytes], object]) -> None:
         self._write = write
         self._parts: List[bytes] = []
 
-    @staticmethod
-    def handle(handler: Callable[..., None], *read: Any) -> None:
-        batches = WriteBatch._open = []
+    @classmethod
+    def handle(cls, handler: Callable[..., None], *read: Any) -> None:
+        cls._reads.append([])
         try:
             handler(*read)
         finally:
-            WriteBatch._open = None
-            for batch in batches:
+            for batch in cls._reads.pop():
                 batch.flush()
 
     def add(self, data: bytes) -> None:
         parts = self._parts
         parts.append(data)
-        if WriteBatch._open is None or len(parts) >= self.MOST:
+        if len(parts) == 1 and WriteBatch._reads:
+            WriteBatch._reads[-1].append(self)
+        elif len(parts) >= WriteBatch.MOST or not WriteBatch._reads:
             self.flush()
-        elif len(parts) == 1:
-            WriteBatch._open.append(self)
 
     def flush(self) -> None:
         if self._parts:
@@ -842,22 +842,17 @@ class Lines:
 class Rate:
     """How many lines one source may log: a burst, then a trickle."""
 
-    __slots__ = ("burst", "left", "missed", "per_second", "since")
-
     def __init__(self, burst: int, per_second: float) -> None:
-        self.burst = burst
-        self.per_second = per_second
-        self.left: float = burst
-        self.since = time.monotonic()
         self.missed = 0
+        self._gap = 1 / per_second
+        self._burst_seconds = burst * self._gap
+        self._next = -math.inf  # When the next line is due. After a quiet time, that lies a whole burst in the past.
 
-    def allows(self) -> bool:
-        now = time.monotonic()
-        self.left, self.since = min(self.burst, self.left + (now - self.since) * self.per_second), now
-        if self.left < 1:
+    def allows(self, now: float) -> bool:
+        if now < self._next:
             self.missed += 1
             return False
-        self.left -= 1
+        self._next = max(self._next, now - self._burst_seconds) + self._gap
         return True
 
 
@@ -928,14 +923,14 @@ class Log:
     def note(self, source: str, text: str, is_chatter: bool = False) -> None:
         """`source` is a name, or none for the bridge itself. Its chatter has a rate apart, and drowns nothing."""
         rate = self._rates[source, is_chatter]
-        if rate.allows():
+        if rate.allows(time.monotonic()):
             self._add(rate, (source and f"{source}: ") + diagnostic(text, 600))
 
-    def call(self, user: str, tool: str, outcome: str, seconds: float) -> None:
+    def call(self, user: str, tool: str, outcome: str, seconds: float, now: float) -> None:
         self.calls.append((time.time(), user, tool, outcome, seconds))
         rate = self._call_rates[user]
-        if rate.allows():
-            self._add(rate, f"call {user} {tool} {outcome} {seconds * 1000:.1f} ms")
+        if rate.allows(now):
+            self._add(rate, f"call {user or '-'} {tool} {outcome} {seconds * 1000:.1f} ms")
 
     def _add(self, rate: Rate, text: str) -> None:
         missed, rate.missed = rate.missed, 0
@@ -3275,18 +3270,19 @@ class FrameDecoder:
         buffer += data
         while len(buffer) >= 2:
             first, size, start = buffer[0], buffer[1], 2
+            whole_text = first == 0x80 | TEXT and size < 128 and not self._fragmented
             if size in (126, 127):
                 start = 4 if size == 126 else 10
                 if len(buffer) < start:
                     return
                 size = int.from_bytes(buffer[2:start], "big")
-            whole_text = first == 0x80 | TEXT and not self._fragmented
-            if not whole_text or buffer[1] > 127 or size > self._limit:
+            if not whole_text or size > self._limit:
                 self._check_header(first, buffer[1], size)
-            if len(buffer) < start + size:
+            end = start + size
+            if len(buffer) < end:
                 return
-            payload = buffer[start : start + size]
-            del buffer[: start + size]
+            payload = buffer[start:end]
+            del buffer[:end]
             try:
                 event = (TEXT, payload.decode("utf-8")) if whole_text else self._assemble(first, bytes(payload))
             except UnicodeDecodeError:
@@ -3679,6 +3675,24 @@ class Schema:
         is_of_type = "type" not in form or type(value) in TYPES[form["type"]]
         return is_of_type and ("enum" not in form or value in form["enum"])
 
+    @functools.cached_property
+    def _simple_types(self) -> Dict[str, type]:
+        """The arguments that are right whenever they have this type, and are not blank."""
+        forms = self.forms(self.root)
+        nodes = as_dict(forms[0].get("properties")) if len(forms) == 1 else {}
+        firsts = {name: self.forms(node)[0] for name, node in nodes.items()}
+        kinds = {name: form.get("type") for name, form in firsts.items() if "enum" not in form}
+        return {
+            name: TYPES[kind][0] for name, kind in kinds.items() if kind in ("string", "integer", "number", "boolean")
+        }
+
+    def convert_arguments(self, given: Json) -> Json:
+        simple_types = self._simple_types
+        for name, value in given.items():
+            if type(value) is not simple_types.get(name) or value == "":
+                return cast(Json, self.convert(given, self.root))
+        return given  # As it nearly always is.
+
     def convert(self, value: Any, node: Any, is_item: bool = False) -> Any:
         """A value as a model meant it. One that fits stays as it is; so does one that cannot be made to fit."""
         forms = self.forms(node)
@@ -3951,26 +3965,19 @@ def error_result(error: BaseException) -> Json:
     return {**text_result(SECRETS.hide_broadly(str(as_fault(error)))), "isError": True}
 
 
-def flatten(result: Json, tidy: Callable[[str], str] = str) -> str:
+def flatten(result: Json, tidy: Optional[Callable[[str], str]] = None) -> str:
     """All of a result as one text, for those who can take nothing else. Each part goes through `tidy`."""
+    try:
+        (item,) = result["content"]
+        if item["text"] and type(item["text"]) is str and result.get("structuredContent") is None:  # Nearly always.
+            return tidy(item["text"]) if tidy else item["text"]
+    except (KeyError, TypeError, ValueError):
+        pass
     content, structured = as_list(result.get("content")), result.get("structuredContent")
-    if structured is None and len(content) == 1 and isinstance(content[0], dict):  # Nearly every result.
-        text = content[0].get("text")
-        if text and isinstance(text, str):
-            return tidy(text)
     texts = [describe_item(item) for item in content]
     if structured is not None and not is_repetition(structured, content, texts):
         texts.append(without_media(to_json(structured), content))
-    return "\n".join(map(tidy, texts)) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
-
-
-def may_be_machine_made(result: Json) -> bool:
-    """Whether `readable` could change a result."""
-    for item in as_list(result.get("content")):
-        text = as_dict(item).get("text")
-        if not isinstance(text, str) or "\\u" in text or "\x1b" in text:
-            return True
-    return not result.get("content")
+    return "\n".join(map(tidy or str, texts)) or tr("(The tool returned nothing.)", "（工具没有返回内容。）")
 
 
 def is_repetition(structured: Any, content: List[Any], texts: List[str]) -> bool:
@@ -4047,7 +4054,8 @@ class Caller:
 class Call:
     """One call on its way. The tool reports through `finish`, exactly once, and may offer a way to cancel."""
 
-    __slots__ = ("arguments", "caller", "cancel", "report_progress")
+    __slots__ = ("arguments", "began", "caller", "cancel", "report_progress")
+    began: float
     caller: Caller
     arguments: Json
     cancel: Optional[Callable[[], object]]
@@ -4221,9 +4229,9 @@ class Signature:
 
     def bind(self, arguments: Json) -> Json:
         """Keyword arguments for the function, converted and checked."""
-        arguments, bound = self._schema.convert(arguments, self._schema.root), {}
+        arguments, bound = self._schema.convert_arguments(arguments), {}
         for name, parameter in self.parameters.items():
-            value = arguments.get(name)
+            value: Any = arguments.get(name)
             if value is None and parameter.default is REQUIRED:
                 raise Fault(f"The argument {name} is required.", f"缺少参数 {name}。")
             if name not in arguments:
@@ -4346,6 +4354,7 @@ LEGACY_VERSIONS = ("2025-11-25", "2025-06-18", "2025-03-26", "2024-11-05")  # Th
 MODERN_VERSION = "2026-07-28"  # Stateless: every request says what `initialize` used to.
 META = "io.modelcontextprotocol/"
 IMPLEMENTATION = {"name": "xiaozhi-bridge", "version": __version__}
+CANCEL = "notifications/cancelled"
 PARSE_ERROR, INVALID_REQUEST, METHOD_NOT_FOUND, INVALID_PARAMS, INTERNAL_ERROR = -32700, -32600, -32601, -32602, -32603
 HEADER_MISMATCH, UNSUPPORTED_VERSION = -32020, -32022
 WRAPPED_HEADER = re.compile(r"^=\?base64\?(.*)\?=$")
@@ -4380,6 +4389,10 @@ class RpcError(Exception):
 
     def __init__(self, code: int, message: str, data: Any = None) -> None:
         self.error = {"code": code, "message": message, **({} if data is None else {"data": data})}
+
+
+def notification(method: str, params: Json) -> bytes:
+    return json_bytes({"jsonrpc": "2.0", "method": method, **({"params": params} if params else {})})
 
 
 def era_of(method: Any, meta: Json) -> Era:
@@ -4495,7 +4508,8 @@ class Client:
     async def open(self, config: Config) -> None:
         raise NotImplementedError
 
-    def send(self, message: Json, headers: Optional[Table] = None) -> None:
+    def send(self, message: bytes, method: str = "", number: int = 0, headers: Optional[Table] = None) -> None:
+        """A request has a method and a number, a notification only a method, and an answer neither."""
         raise NotImplementedError
 
     async def close(self) -> None:
@@ -4509,7 +4523,8 @@ class Client:
             params = {**params, "_meta": {**params.get("_meta", {}), **self.era.meta}}
         self.pending[number] = done  # First, since sending may be what shows that the connection is lost.
         try:
-            self.send({"jsonrpc": "2.0", "id": number, "method": method, "params": params}, headers)
+            message = f'{{"jsonrpc":"2.0","id":{number},"method":"{method}","params":{to_json(params)}}}'
+            self.send(message.encode("utf-8", "replace"), method, number, headers)
         except RecursionError as error:
             self.resolve(number, as_fault(error))
         return number
@@ -4527,7 +4542,7 @@ class Client:
 
     def cancel(self, number: int) -> None:
         if self.pending.pop(number, None):
-            self.send({"jsonrpc": "2.0", "method": "notifications/cancelled", "params": {"requestId": number}})
+            self.send(notification(CANCEL, {"requestId": number}), CANCEL)
 
     def resolve(self, number: int, outcome: Outcome) -> None:
         done = self.pending.pop(number, None)
@@ -4546,7 +4561,9 @@ class Client:
             batch = [item for item in as_list(message) if isinstance(item, dict)]
             return sum(map(self.receive, batch)) > 0
         method, number = message.get("method"), message.get("id")
-        if method is None:
+        if type(number) is int and type(message.get("result")) is dict and "error" not in message:  # Nearly every one.
+            self.resolve(number, message["result"])
+        elif method is None:
             if "result" not in message and "error" not in message:
                 return False
             if isinstance(number, str) and re.fullmatch("[0-9]{1,15}", number):  # Some servers quote our ids.
@@ -4558,7 +4575,7 @@ class Client:
             answer = (
                 {"result": {}} if method == "ping" else {"error": RpcError(METHOD_NOT_FOUND, "Not supported").error}
             )
-            self.send({"jsonrpc": "2.0", "id": number, **answer})
+            self.send(json_bytes({"jsonrpc": "2.0", "id": number, **answer}))
         elif method == "notifications/tools/list_changed":
             self.mark_stale()
         elif method == "notifications/progress":
@@ -4581,7 +4598,7 @@ class Client:
         if self.version == MODERN_VERSION:
             self.era = MODERN
         else:
-            await self.confirm({"jsonrpc": "2.0", "method": "notifications/initialized"})
+            await self.confirm("notifications/initialized")
 
     async def _discover(self) -> None:
         self.version, self.era = MODERN_VERSION, MODERN
@@ -4602,9 +4619,9 @@ class Client:
             self.listen()
             self.mark_stale()
 
-    async def confirm(self, notification: Json) -> None:
+    async def confirm(self, method: str) -> None:
         """Send a notification that must arrive before whatever is sent next."""
-        self.send(notification)
+        self.send(notification(method, {}), method)
 
     async def list_tools(self) -> List[Any]:
         tools: List[Any] = []
@@ -4633,8 +4650,8 @@ class StdioClient(Client):
         await self._child.start(self._spec.command, config.path(self._spec.cwd), env)
         self.pid = self._child.transport.get_pid()
 
-    def send(self, message: Json, headers: Optional[Table] = None) -> None:
-        self._out.add(json_bytes(message) + b"\n")
+    def send(self, message: bytes, method: str = "", number: int = 0, headers: Optional[Table] = None) -> None:
+        self._out.add(message + b"\n")
 
     def _write(self, data: bytes) -> None:
         stdin = self._child.stdin
@@ -4651,7 +4668,7 @@ class StdioClient(Client):
                 self._transcript.add(line.decode("utf-8", "replace"))
             elif len(line) > MAX_MESSAGE:  # There is no telling whose answer it was, or whether it ever ends.
                 self.lose(too_long())
-            elif not (self.receive(json_or(line)) or self.receive(json_or(line.lstrip(codecs.BOM_UTF8)))):
+            elif not self.receive(json_or(line.lstrip(codecs.BOM_UTF8))):
                 self._transcript.add(line[:CHUNK].decode("utf-8", "replace"), "skipped a line that is not JSON-RPC: ")
                 self._fail_garbled(line)
 
@@ -4754,26 +4771,21 @@ class HttpClient(Client):
         headers = {"Accept": accept, "Mcp-Protocol-Version": self.version, "Mcp-Session-Id": self._session}
         return {name: value for name, value in headers.items() if value}
 
-    def send(self, message: Json, headers: Optional[Table] = None) -> None:
-        if "method" in message:
-            THREADS.start(self._prepare(message, headers))
+    def send(self, message: bytes, method: str = "", number: int = 0, headers: Optional[Table] = None) -> None:
+        if method:
+            THREADS.start(self._prepare(message, number, {"Mcp-Method": method, **(headers or {})}))
         elif self._replying < 16:  # A server that floods us with pings must not get a thread for each.
             self._replying += 1
-            in_thread(self._prepare(message)).add_done_callback(self._on_replied)
+            in_thread(self._prepare(message, 0, {})).add_done_callback(self._on_replied)
 
     def _on_replied(self, _: object) -> None:
         self._replying -= 1
 
-    def _prepare(self, message: Json, extra: Optional[Table] = None) -> Callable[[], None]:
-        headers = {**self._headers(), "Content-Type": "application/json", **(extra or {})}
-        method, interrupter = message.get("method"), Interrupter()
-        if method:
-            headers["Mcp-Method"] = method
-        number = message.get("id", 0) if method else 0
-        job = functools.partial(self._exchange, json_bytes(message), headers, number, interrupter)
+    def _prepare(self, message: bytes, number: int, extra: Table) -> Callable[[], None]:
+        headers, interrupter = {**self._headers(), "Content-Type": "application/json", **extra}, Interrupter()
         if number:
             self._interrupters[number] = interrupter
-        return job
+        return functools.partial(self._exchange, message, headers, number, interrupter)
 
     def _exchange(self, body: bytes, headers: Table, number: int, interrupter: Interrupter) -> None:
         fault = None
@@ -4888,8 +4900,8 @@ class HttpClient(Client):
         tell_loop(self._loop, self.receive, message)
         return any(str(reply.get("id")) == str(number) for reply in replies)
 
-    async def confirm(self, notification: Json) -> None:
-        await in_thread(self._prepare(notification))
+    async def confirm(self, method: str) -> None:
+        await in_thread(self._prepare(notification(method, {}), 0, {"Mcp-Method": method}))
         THREADS.start(self._follow)
 
     def _follow(self) -> None:
@@ -4997,7 +5009,7 @@ class UpstreamTool(Tool):
 
     def start(self, call: Call) -> None:
         if not call.caller.door.is_exact:
-            call.arguments = self._schema.convert(call.arguments, self._schema.root)
+            call.arguments = self._schema.convert_arguments(call.arguments)
         self.upstream.submit(UpstreamCall(self, call))
 
 
@@ -5121,6 +5133,7 @@ class Upstream:
         self.is_tried = False
         self.may_hang = False  # A call has timed out, and none has been answered since.
         self.client: Optional[Client] = None
+        self._serving: Optional[Client] = None  # The client, once it is ready for calls.
         self._network = network
         self._publish = publish
         self._changed = Signal()
@@ -5151,10 +5164,9 @@ class Upstream:
         return Text(shorten(error.en, 140), shorten(error.zh, 100))
 
     def submit(self, call: UpstreamCall) -> None:
-        if call not in self._calls.items:
-            self._calls.add(call)
-        if self.state is UpstreamState.READY and self.client and not self.client.loss:
-            call.send(self.client)
+        self._calls.add(call, call.call.began)
+        if self._serving and not self._serving.loss:
+            call.send(self._serving)
         else:  # It has not started, so it can wait for the next connection.
             call.client = None
             self._waiting[call] = None
@@ -5164,7 +5176,8 @@ class Upstream:
         self._calls.items.pop(call, None)
         if self._waiting:
             self._waiting.pop(call, None)
-        self._last_used = time.monotonic()
+        if self.spec.idle_stop:
+            self._last_used = time.monotonic()
 
     def _on_timeout(self, call: UpstreamCall) -> None:
         seconds = self.spec.timeout
@@ -5208,13 +5221,14 @@ class Upstream:
         log.note(f"upstream {self.spec.name}", f"ready, {len(self.definitions)} tools, protocol {client.version}")
         self.state, self.error, self._backoff.fault, self.may_hang = UpstreamState.READY, None, None, False
         self._last_used = self._ready_at = time.monotonic()
+        self._serving = client
         self._mark_tried()
         waiting, self._waiting = self._waiting, {}
         for call in waiting:
             self.submit(call)
         await self._serve(client)
         log.note(f"upstream {self.spec.name}", "idle, so stopped until the next call")
-        self.state = UpstreamState.SLEEPING
+        self.state, self._serving = UpstreamState.SLEEPING, None
 
     def _mark_tried(self) -> None:
         if not self.is_tried:
@@ -5237,7 +5251,7 @@ class Upstream:
         raise faults[0]
 
     async def _disconnect(self) -> None:
-        client, self.client = self.client, None
+        client, self.client, self._serving = self.client, None, None
         if client:
             await client.close()
 
@@ -6663,15 +6677,16 @@ def parse_html(page: str, enough_text: int = MAX_DOWNLOAD) -> Tuple[Element, boo
 
         def handle_data(self, data: str) -> None:
             if stack[-1].tag not in UNSPOKEN_TAGS:
-                stack[-1].children.append(data)
+                stack[-1].children.append(data.replace("\r", "\n"))
                 room["text"] -= len(data.strip())
 
     builder, give_up = Builder(), time.monotonic() + 10
     page = re.sub(r"&#\d{10,}", "", page).replace("<![", "<!")  # Both make the parser raise.
+    page = page.replace("\n", "\r")  # On one line, the parser's position counts characters.
     page += " <br>"  # Flushes the last text. close() would too, but takes quadratic time on some broken pages.
     whole = True
     for start in range(0, len(page), 16 * KB):
-        unfinished_tag = 0 if stack[-1].tag in ("script", "style") else len(builder.rawdata)
+        unfinished_tag = 0 if stack[-1].tag in ("script", "style") else start - builder.getpos()[1]
         if min(room.values()) < 0 or unfinished_tag > MB or time.monotonic() > give_up:
             whole = False
             break
@@ -8737,6 +8752,7 @@ class Runtime:
 
 NOTICE_BYTES = 170  # The line about unread mail.
 MAX_DEFERRED = 4000  # Requests of one connection that wait for upstreams to start, or for the post office.
+NO_IDS = {dict, list}
 SELF_HOSTED_CLIENT = "XiaozhiMCPEndpointClient"
 
 
@@ -8810,7 +8826,7 @@ async def get_result(session: "Session", id: str = "", page: int = 0) -> Json:
 class Request(Call):
     """A `tools/call`, from its arrival to its answer."""
 
-    __slots__ = ("began", "era", "held", "id", "over", "session", "tool")
+    __slots__ = ("era", "held", "id", "over", "session", "tool", "unknown_name")
 
     def __init__(self, session: "Session", request_id: Any, era: Era) -> None:
         self.caller = self.session = session
@@ -8818,6 +8834,7 @@ class Request(Call):
         self.id = request_id
         self.era = era
         self.tool: Optional[Tool] = None
+        self.unknown_name = ""
         self.began = time.monotonic()
         self.held: Optional[HeldResult] = None
         self.over = False
@@ -8825,7 +8842,10 @@ class Request(Call):
     def finish(self, result: Json) -> None:
         if not self.over:
             self.over, self.cancel = True, None
-            self.session.conclude(self, result)
+            try:
+                self.session.conclude(self, result)
+            except Exception as error:  # Whatever happens, a call is answered.
+                self.session.conclude(self, error_result(error))
 
 
 class View:
@@ -8835,6 +8855,8 @@ class View:
         self.now = now
         self.member = member
         self.catalog = now.toolbox.catalog(member, door)
+        self.max_calls = now.config.bridge.max_calls
+        self.tells_of_mail = door.tells_of_mail and "read_messages" in self.catalog.tools
         self.listing = b""  # Once it has been asked for.
 
     def prefaces(self) -> Table:
@@ -8917,7 +8939,7 @@ class Session(Caller):
         if subscription is not None:
             params = {**params, "_meta": {META + "subscriptionId": subscription}}
         if not self.gone:
-            self._send(json_bytes({"jsonrpc": "2.0", "method": method, **({"params": params} if params else {})}))
+            self._send(notification(method, params))
 
     async def _list_when_settled(self, request_id: Any, era: Era) -> None:
         await self.runtime.settled()
@@ -8947,19 +8969,19 @@ class Session(Caller):
             return
         method, request_id, params = message.get("method"), message.get("id"), as_dict(message.get("params"))
         if "id" not in message or (method is None and ("result" in message or "error" in message)):
-            if method == "notifications/cancelled":
+            if method == CANCEL:
                 self.cancel(params.get("requestId"))
             return
         self.heard = True
         try:
-            if not isinstance(method, str) or isinstance(request_id, (dict, list)):
-                request_id = None if isinstance(request_id, (dict, list)) else request_id
+            if not isinstance(method, str) or type(request_id) in NO_IDS:
+                request_id = None if type(request_id) in NO_IDS else request_id
                 raise RpcError(INVALID_REQUEST, "A request needs a method, and a string or a number as its id")
-            era = era_of(method, as_dict(params.get("_meta")))
             if method == "tools/call":
+                era = era_of(method, as_dict(params["_meta"])) if "_meta" in params else LEGACY
                 self._call(Request(self, request_id, era), params)
             else:
-                self._serve(method, request_id, params, era)
+                self._serve(method, request_id, params, era_of(method, as_dict(params.get("_meta"))))
         except Exception as error:
             self.refuse(request_id, error)
 
@@ -9040,7 +9062,8 @@ class Session(Caller):
         tool = self.view().catalog.by_any_name.get(name)
         if tool:
             request.tool, request.arguments = tool, arguments
-            self._heed_meta(request, params)
+            if "_meta" in params:
+                self._heed_meta(request, params)
             self._start(request, tool)
         elif may_wait and not self.runtime.is_settled():  # They may know it from before we restarted.
             self._later(request.id, self._call_when_settled(request, params))
@@ -9067,10 +9090,11 @@ class Session(Caller):
 
     def _refuse_call(self, request: Request, name: str, why: Text) -> None:
         """A model that named a tool to call_tool can correct itself, so it gets a result rather than an error."""
-        self._count(request, "unknown", name)
+        request.unknown_name = name or "?"
         if not (request.tool or self.door.fails_in_text):
+            self._count(request, "error")
             raise RpcError(INVALID_PARAMS, SECRETS.hide_broadly(str(why)))
-        self._answer(request, error_result(Fault(why)), "")
+        request.finish(error_result(Fault(why)))
 
     def _why_unknown(self, name: str) -> Text:
         name = name[len(RENAMED) :] if name.startswith(RENAMED) and is_reserved(name) else name
@@ -9091,20 +9115,20 @@ class Session(Caller):
             if tool.name == "call_tool":
                 self._call(request, call_tool(self, **cast(Builtin, tool).bind(nested(request.arguments))))
                 return
-            most = self.runtime.now.config.sections["bridge"].max_calls
-            if len(self._running) >= most and not is_own(tool) and self._running_of(tool.source) >= most:
+            if len(self._running) >= self._view.max_calls and self._has_no_slot_for(tool):
                 raise Fault(
                     "Too many calls are running, so this one did not. Try again.",
                     "同时进行的调用太多，本次未执行，请稍后再试。",
                 )
             self._running.add(request)
-            self._owed.add(request)
+            self._owed.add(request, request.began)
             tool.start(request)
         except Exception as error:
             request.finish(error_result(error))
 
-    def _running_of(self, source: Source) -> int:
-        return sum(request.tool.source == source for request in self._running if request.tool)
+    def _has_no_slot_for(self, tool: Tool) -> bool:
+        running = sum(request.tool.source == tool.source for request in self._running if request.tool)
+        return running >= self._view.max_calls and not is_own(tool)
 
     def runs(self, request_id: Any) -> List[Request]:
         return [request for request in self._running if request.id == request_id and not request.held]
@@ -9117,54 +9141,43 @@ class Session(Caller):
                 request.cancel()
 
     def _hold(self, request: Request) -> None:
-        """The deadline has come: the call goes on, and the caller gets an id to ask about."""
-        request.held = self.runtime.held.add(self.member.section)
-        self._answer(request, text_result(request.held.running()), "")
-        self.changed.fire()
+        """The deadline has come, where there is one: the call goes on, and the caller gets an id to ask about."""
 
-    def _count(self, request: Request, outcome: str, name: str = "") -> None:
+    def _count(self, request: Request, outcome: str) -> None:
         """A call has ended."""
         self._running.discard(request)
         self._owed.items.pop(request, None)
-        seconds, counts = time.monotonic() - request.began, self.counts
+        now, counts = time.monotonic(), self.counts
+        seconds = now - request.began
         counts.calls += 1
         counts.errors += outcome != "ok"
         counts.seconds += seconds
-        log.call(self.member.user or "-", name or (request.tool.name if request.tool else "?"), outcome, seconds)
+        if request.unknown_name:
+            log.call(self.member.user, request.unknown_name, "unknown", seconds, now)
+        else:
+            log.call(self.member.user, request.tool.name if request.tool else "?", outcome, seconds, now)
         self.changed.fire()
 
     def conclude(self, request: Request, result: Json) -> None:
-        self._count(request, "error" if result.get("isError") else "ok")
-        try:
-            if self.door.tells_of_mail and not (request.held or self.gone) and self._may_have_news():
-                self._later(request.id, self._answer_with_notice(request, result))
-            else:
-                self._deliver(request, result)
-        except Exception as error:  # Whatever happens, a call is answered.
-            self._deliver(request, error_result(error))
+        self._conclude(request, result, bool(result.get("isError")))
 
-    def _deliver(self, request: Request, result: Json) -> None:
-        if request.held:
-            self.runtime.held.fill(request.held, SECRETS.hide(flatten(result)), bool(result.get("isError")))
-        elif not self.gone:
-            self._answer(request, result, "")
+    def _conclude(self, request: Request, answer: Any, failed: bool) -> None:
+        """`answer` is what this kind of session's `_answer` takes."""
+        self._count(request, "error" if failed else "ok")
+        if self._view.tells_of_mail and not request.held and self.runtime.post.may_have_news(self.member.user):
+            self._later(request.id, self._answer_with_notice(request, answer, failed))
+        else:
+            self._answer(request, answer, failed, "")
 
-    def _may_have_news(self) -> bool:
-        return self.runtime.post.may_have_news(self.member.user) and "read_messages" in self.view().catalog.tools
-
-    async def _answer_with_notice(self, request: Request, result: Json) -> None:
-        post, notice, is_heard = (
-            self.runtime.post,
-            "",
-            not result.get("isError"),
-        )  # A failure may never reach the model.
+    async def _answer_with_notice(self, request: Request, answer: Any, failed: bool) -> None:
+        post, notice, is_heard = self.runtime.post, "", not (failed or self.gone)  # A failure may not reach the model.
         with contextlib.suppress(Fault, OSError):  # A busy or broken post office must not hold up other tools.
             notice = await post.run(post.notice, self.member.user, is_heard, patience=0.2)
-        self._answer(request, result, notice)
+        self._answer(request, answer, failed, notice)
 
-    def _answer(self, request: Request, result: Json, notice: str) -> None:
-        whole = {key: value for key, value in result.items() if key != "resultType"}
-        whole["content"] = as_list(result.get("content")) + (text_result(notice)["content"] if notice else [])
+    def _answer(self, request: Request, answer: Any, failed: bool, notice: str) -> None:
+        whole = {key: value for key, value in answer.items() if key != "resultType"}
+        whole["content"] = as_list(answer.get("content")) + (text_result(notice)["content"] if notice else [])
         self._reply(request.id, json_bytes(SECRETS.hide_within(whole)), request.era)
 
 
@@ -9196,24 +9209,34 @@ class SpokenSession(Session):
     def _heed_meta(self, request: Request, params: Json) -> None:
         """Neither server passes on progress."""
 
+    def _hold(self, request: Request) -> None:
+        held = self.runtime.held.add(self.member.section)
+        self._answer(request, held.running(), False, "")
+        request.held = held
+        self.changed.fire()
+
     def conclude(self, request: Request, result: Json) -> None:
-        def go_on(tidying: "asyncio.Future[str]") -> None:
-            tidied = {} if tidying.exception() else {**text_result(tidying.result()), "structuredContent": None}
-            Session.conclude(self, request, {**result, **tidied})
-
-        if request.tool and request.tool.foreign and may_be_machine_made(result):
-            in_thread(flatten, result, readable).add_done_callback(go_on)
+        text, failed = flatten(result), bool(result.get("isError"))
+        if ("\\u" in text or "\x1b" in text) and request.tool and request.tool.foreign:
+            tidying = in_thread(flatten, result, readable)
+            tidying.add_done_callback(
+                lambda _: self._conclude(request, text if tidying.exception() else tidying.result(), failed)
+            )
         else:
-            super().conclude(request, result)
+            self._conclude(request, text, failed)
 
-    def _answer(self, request: Request, result: Json, notice: str) -> None:
-        text, failed, limit = SECRETS.hide(flatten(result)), bool(result.get("isError")), self._result_limit
-        reply = self._frame(request.id, b"result", self._spoken(text[:limit], failed, notice), request.era)
-        if len(reply) > limit:
-            held = self.runtime.held.add(self.member.section)
-            self.runtime.held.fill(held, text, failed)
-            self._reply(request.id, self._spoken(held.page(self.room), failed, notice), request.era)
+    def _answer(self, request: Request, answer: Any, failed: bool, notice: str) -> None:
+        text, limit = SECRETS.hide(answer), self._result_limit
+        if request.held:
+            self.runtime.held.fill(request.held, text, failed)
         elif not self.gone:
+            reply = self._frame(request.id, b"result", self._spoken(text[:limit], failed, notice), request.era)
+            if len(reply) > limit:
+                held = self.runtime.held.add(self.member.section)
+                self.runtime.held.fill(held, text, failed)
+                reply = self._frame(
+                    request.id, b"result", self._spoken(held.page(self.room), failed, notice), request.era
+                )
             self._send(reply)
 
     def _spoken(self, text: str, failed: bool, notice: str) -> bytes:
@@ -9222,7 +9245,7 @@ class SpokenSession(Session):
             text, failed = tr("Failed: ", "失败：") + text, False
         elif "{" in text and ("action" in text or "\\u" in text) and "action" in as_dict(json_or(text)):
             text = tr("Result: ", "结果：") + text  # The self-hosted server would take it for a command.
-        item = json_bytes(f"{text}\n{notice}" if notice else text)
+        item = json_string(f"{text}\n{notice}" if notice else text).encode("utf-8", "replace")
         if failed:
             return b'{"content":[{"type":"text","text":%b}],"isError":true,"error":%b}' % (item, json_bytes(text))
         return b'{"content":[{"type":"text","text":%b}],"isError":false}' % item
@@ -9290,7 +9313,7 @@ class StdioDoor:
 #
 #     connecting -> connected -> ready (asked for the tools) -> retrying or refused -> connected
 #
-# While a socket is open, three small tasks tend it. When any of them ends, the socket is closed and dialled again.
+# While a socket is open, three small tasks tend it: for pings, for a deaf relay, and for a list that has changed.
 
 
 def door_of(url: str) -> Door:
@@ -9437,14 +9460,19 @@ class Link:
         session = self.session = SpokenSession(runtime, self.endpoint, self.door, socket.send)
         session.configure(self.endpoint, self.ceiling)
         began, calls = time.monotonic(), session.counts.calls
-        tending = spawn(self._tend(socket, session))
-        tending.add_done_callback(lambda _: socket.close())
+        chores = (
+            self._keep_pinging(socket),
+            self._watch_for_deafness(socket, session),
+            self._keep_list_fresh(socket, session),
+        )
+        tending = [spawn(chore) for chore in chores]
         try:
             closed = await socket.serve(session.receive, session.close)
         finally:
             self.door = session.door  # A device stays connected to the relay, and will not say again what it is.
             self.session = self.socket = None
-            tending.cancel()
+            for task in tending:
+                task.cancel()
         lasted, fault = time.monotonic() - began, explain_close(closed)
         if session.heard:
             self._deaf_checks = []
@@ -9462,15 +9490,12 @@ class Link:
         log.note(self.backoff.source, f"a message was too big (1009); now keeping to {self.ceiling} bytes")
         return self.ceiling
 
-    async def _tend(self, socket: WebSocket, session: Session) -> None:
-        await race(self._keep_pinging(socket), self._await_deafness(socket, session), self._await_stale_list(session))
-
     async def _keep_pinging(self, socket: WebSocket) -> None:
         while True:
             await asyncio.sleep(self._runtime.config.bridge.ping_interval)
             await socket.ping(self._runtime.config.bridge.ping_timeout)
 
-    async def _await_deafness(self, socket: WebSocket, session: Session) -> None:
+    async def _watch_for_deafness(self, socket: WebSocket, session: Session) -> None:
         began = time.monotonic()
         await session.changed.until(lambda: session.listed is not None, 0.5)  # The relay refuses only after its 101.
         if not socket.closing:
@@ -9483,13 +9508,12 @@ class Link:
             await asyncio.sleep(began + self._deaf_checks[0] - time.monotonic())
             if not session.heard:
                 del self._deaf_checks[0]
-                return
-        await asyncio.Event().wait()
+                socket.close()
 
-    async def _await_stale_list(self, session: Session) -> None:
+    async def _keep_list_fresh(self, socket: WebSocket, session: Session) -> None:
         """The cloud ignores `list_changed`, so in the end only a new socket helps."""
         runtime = self._runtime
-        while True:
+        while not socket.closing:
             await runtime.changed.until(session.is_outdated)
             if session.announce_change():
                 await asyncio.sleep(self.RELIST_SECONDS)
@@ -9502,8 +9526,7 @@ class Link:
             else:
                 log.note(self.backoff.source, "its tools have changed, so reconnecting")
                 self._relists.append(time.monotonic())
-                cast(WebSocket, self.socket).close()  # At once, before another call can begin.
-                return
+                socket.close()
 
     def _seconds_to_relist(self) -> float:
         """An upstream whose tools never stop changing gets ever fewer reconnects: in the end, one in ten minutes."""
@@ -10355,7 +10378,7 @@ class McpExchange(Exchange):
     async def _converse(self, agent: Agent, message: Json, era: Era, send: Callable[[bytes], None]) -> None:
         """Run one message through a session, and end with an empty message when nothing more will come."""
         session, others = Session(self._panel.bridge, agent, AGENT, send, can_notify=False), self._panel.sessions
-        if message.get("method") == "notifications/cancelled":
+        if message.get("method") == CANCEL:
             wanted = as_dict(message.get("params")).get("requestId")
             owners = [other for other in others if other.member.section == agent.section and other.runs(wanted)]
             if len(owners) == 1:  # Two clients with one token can use the same id.

@@ -52,10 +52,10 @@ def take_tour(link, web, peer, skip=()):
     check("fetch_page", "龙井茶", {"url": web.route("/gbk", GBK_PAGE)})
     check("search_web", "https://example.com/tea", {"query": "green tea"})
     check("search_status", "bing: working")
-    check("get_weather", "17°C", {"city": "杭州"})
+    check("bridge_get_weather", "17°C", {"city": "杭州"})
 
     check("get_system_status", r"(?s)CPU: \d+% busy.*Memory: .* free of [\d.]+ [MGT]B.*Disk ")
-    check("get_current_time", r"20\d\d-\d\d-\d\d")
+    check("bridge_get_current_time", r"20\d\d-\d\d-\d\d")
     check("add_note", ".", {"content": "买茶叶"})
     check("list_notes", "买茶叶")
     check("clear_notes", "1")
