@@ -31,7 +31,8 @@ The sections each use only those above them, except that a tool is handed the Ru
     Tools               doors, tools, calls and results; built-ins as decorated functions
     MCP                 the protocol's two eras
     Upstreams           one JSON-RPC client, three transports, one supervisor
-    Post office         the journal, mail, tasks and reminders; hooks and workers
+    Store               JSON files under a lock, changed whole or not at all; the upgrade from format 1
+    Post office         the directory, mail, deliveries, reminders, tasks and notes; hooks and workers
     Built-ins           files, web, weather, system, dev, shell, messages
     Tool search         terms in two languages, and the index behind find_tools
     Catalogs            which tools each caller has, and the list that fits
@@ -110,8 +111,10 @@ def name_missing_module(error: ImportError) -> "Tuple[str, str]":
 try:
     import asyncio
     import base64
+    import bisect
     import codecs
     import collections
+    import concurrent.futures
     import configparser
     import contextlib
     import dataclasses
@@ -197,7 +200,8 @@ MAX_MESSAGE = 16 * MB  # Any one message that we read: from an endpoint, an agen
 MAX_CONFIG = 4 * MB  # bridge.ini, .env or an imported file. A thousand endpoints take a tenth of it.
 MAX_NAME = 50  # Characters in the name of a user or a section.
 CHUNK = 64 * KB  # One read. Below the size at which malloc maps fresh pages for every buffer.
-FORMAT = 1  # Of every file under data/.
+BLOCK = 4 * KB  # What even a small file takes on a disk.
+FORMAT = 2  # Of every file under data/.
 
 
 class Text:
@@ -731,8 +735,15 @@ class Signal:
         return True
 
     async def next(self, seconds: float = math.inf) -> None:
+        await asyncio.wait([self._future()], timeout=seconds if seconds < math.inf else None)
+
+    @staticmethod
+    async def next_of(*signals: "Signal") -> None:
+        await asyncio.wait([signal._future() for signal in signals], return_when=asyncio.FIRST_COMPLETED)
+
+    def _future(self) -> "asyncio.Future[None]":
         self._next = self._next or asyncio.get_running_loop().create_future()
-        await asyncio.wait([self._next], timeout=seconds if seconds < math.inf else None)
+        return self._next
 
 
 class Deadlines:
@@ -856,6 +867,10 @@ class Rate:
         return True
 
 
+def private(path: str, flags: int) -> int:
+    return os.open(path, flags, 0o600)
+
+
 def write_unbuffered(stream: TextIO, text: str) -> None:
     """For a thread that may never return: it must not hold the stream's lock, which Python wants at its exit."""
     data, raw = text.encode("utf-8", "replace"), getattr(stream.buffer, "raw", stream.buffer)
@@ -949,7 +964,7 @@ class Log:
             with contextlib.suppress(FileNotFoundError):
                 if os.path.getsize(path) + len(data) > self.max_bytes:
                     os.replace(path, path + ".1")
-            with open(path, "ab", opener=lambda path, flags: os.open(path, flags, 0o600)) as file:
+            with open(path, "ab", opener=private) as file:
                 file.write(data)
             self._file_failed = False
         except OSError as error:
@@ -986,6 +1001,12 @@ if sys.platform == "win32":
 
     def sync_folder(path: str) -> None:
         """Windows has no such call; NTFS journals a rename."""
+
+    def disk_space(path: str) -> Tuple[int, int]:
+        total, free = ctypes.c_uint64(), ctypes.c_uint64()
+        if not kernel32.GetDiskFreeSpaceExW(path, ctypes.byref(free), ctypes.byref(total), None):
+            raise ctypes.WinError()
+        return total.value, free.value
 
     def system_language() -> str:
         return "zh" if kernel32.GetUserDefaultUILanguage() & 0x3FF == 0x04 else "en"
@@ -1049,12 +1070,19 @@ else:
         fcntl.flock(fd, fcntl.LOCK_EX | fcntl.LOCK_NB)
 
     def sync_folder(path: str) -> None:
-        with contextlib.suppress(OSError):  # Some network file systems refuse.
-            fd = os.open(path, os.O_RDONLY)
-            try:
-                os.fsync(fd)
-            finally:
-                os.close(fd)
+        fd = os.open(path, os.O_RDONLY)
+        try:
+            os.fsync(fd)
+        except OSError as error:
+            if error.errno not in (errno.EINVAL, errno.ENOTSUP, errno.EBADF):  # Some file systems have no such call.
+                raise
+        finally:
+            os.close(fd)
+
+    def disk_space(path: str) -> Tuple[int, int]:
+        """Bytes in all, and free."""
+        status = os.statvfs(path)
+        return status.f_blocks * status.f_frsize, status.f_bavail * status.f_frsize
 
     def system_language() -> str:
         name = os.environ.get("LC_ALL") or os.environ.get("LC_MESSAGES") or os.environ.get("LANG", "")
@@ -1151,6 +1179,12 @@ def file_stamp(path: str) -> Optional[Tuple[int, int, int]]:
     return status.st_ino, status.st_size, status.st_mtime_ns
 
 
+def reserves_left(path: str, coming: int = 0) -> float:
+    """A disk's free room after so many more bytes, counted in reserves: 2 MB, or an eighth of a small disk."""
+    total, free = disk_space(path)
+    return (free - coming) / min(2 * MB, total / 8) if total else math.inf
+
+
 def is_exposed(path: str) -> bool:
     return not WINDOWS and os.path.exists(path) and bool(os.stat(path).st_mode & 0o077)
 
@@ -1162,10 +1196,17 @@ class FileLock:
         """`path` is a file, made if need be, or on POSIX a folder, written with a final slash."""
         flags = os.O_RDONLY if path.endswith("/") else os.O_RDWR | os.O_CREAT
         try:
-            self._fd = os.open(path, flags, 0o600)
+            self._fd = private(path, flags)
         except FileNotFoundError:
+            os.makedirs(
+                os.path.dirname(os.path.dirname(path)), 0o700, exist_ok=True
+            )  # The mode is only the last one's.
             os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
-            self._fd = os.open(path, flags, 0o600)
+            self._fd = private(path, flags)
+        except OSError as error:
+            if error.errno != errno.EROFS or not os.path.exists(path):
+                raise
+            self._fd = private(path, os.O_RDONLY)
         give_up = time.monotonic() + patience
         while True:
             try:
@@ -1181,10 +1222,35 @@ class FileLock:
     def close(self) -> None:
         os.close(self._fd)
 
+    # Its holder may keep a few bytes in it.
+
+    def stamp(self) -> Tuple[int, int, int]:
+        status = os.fstat(self._fd)
+        return status.st_ino, status.st_size, status.st_mtime_ns
+
+    def read(self, size: int) -> bytes:
+        os.lseek(self._fd, 0, os.SEEK_SET)
+        return os.read(self._fd, size)
+
+    def write(self, data: bytes) -> None:
+        os.lseek(self._fd, 0, os.SEEK_SET)
+        os.write(self._fd, data)
+
+    def resize(self, size: int) -> None:
+        os.ftruncate(self._fd, size)
+
 
 def busy(path: str) -> Fault:
     name = os.path.basename(path)
     return Fault(f"{name} is busy. Try again in a moment.", f"{name} 正忙，请稍后再试。")
+
+
+def replace_file(source: str, target: str) -> None:
+    for _ in range(50 if WINDOWS else 0):  # Windows refuses while anyone has the file open.
+        with contextlib.suppress(PermissionError):
+            return os.replace(source, target)
+        time.sleep(0.02)
+    os.replace(source, target)
 
 
 def write_atomically(path: str, parts: Iterable[bytes], mode: Optional[int] = 0o600) -> None:
@@ -1202,15 +1268,9 @@ def write_atomically(path: str, parts: Iterable[bytes], mode: Optional[int] = 0o
             file.writelines(parts)
             file.flush()
             os.fsync(file.fileno())
-        for tries_left in reversed(range(50 if WINDOWS else 1)):  # Windows refuses while anyone has the file open.
-            try:
-                os.replace(draft, path)
-                break
-            except PermissionError:
-                if not tries_left:
-                    raise
-                time.sleep(0.02)
-        sync_folder(folder)
+        replace_file(draft, path)
+        with contextlib.suppress(OSError):  # It has been replaced, and must not be said to have failed.
+            sync_folder(folder)
     finally:
         with contextlib.suppress(OSError):
             os.unlink(draft)
@@ -1494,6 +1554,7 @@ class Settings(Access):
     city: str = ""
     ca_file: str = ""
     mailbox_size: int = ranged(500, 1, 100_000)
+    mailbox_bytes: int = ranged(8 * MB, 4 * KB, 1024 * MB)
     max_calls: int = ranged(64, 1, 1024)
     result_seconds: float = ranged(900, 1, 86400)
     list_wait: float = ranged(5, 0, 60)
@@ -1606,6 +1667,7 @@ WHEN_FAULTY: Json = {
     "enabled": False,
     "files_root": "",
     "mailbox_size": 100_000,  # So that no mail is dropped.
+    "mailbox_bytes": 1024 * MB,
     **dict.fromkeys(Services.__annotations__, ""),
 }
 CONNECTION_KEYS = ("url", "user", "command", "cwd", "env", "header", "type", "listen", "ca_file")
@@ -1911,6 +1973,17 @@ COMMON_VARIABLE = re.compile(
 ENDPOINT_VARIABLE = re.compile(r"(?:MCP_ENDPOINT|XIAOZHI_URL)(?:_(\d+))?")
 
 
+class User(NamedTuple):
+    """Anyone who has a mailbox."""
+
+    id: str  # Of the mailbox, which outlasts renaming. The post office gives it.
+    name: str
+    section: str = ""  # In bridge.ini. The owner has none, nor has an agent that has named itself.
+    label: str = ""
+    hooks: Words = ()
+    address: str = ""  # A digest of an endpoint's token, by which it is known when both its names have changed.
+
+
 class Variables(NamedTuple):
     environment: Table
     dotenv: Table
@@ -1929,8 +2002,7 @@ class Config:
     faults: List[ConfigFault]
     secrets: Secrets
     named_variables: FrozenSet[str]
-    # Each member's user and kinds of hook, by section. One that is out of force may still have a mailbox.
-    roster: Dict[str, Tuple[str, Words]]
+    roster: Dict[str, User]  # By section. One that is out of force may still have a mailbox.
     # The endpoints that variables stand for. None if the file has its own, and variables do not count.
     implied: Optional[Dict[str, Table]]
 
@@ -2129,7 +2201,10 @@ class ConfigReader:
             is_waiting = "url" in self._faulty[section] and not self._faulty[section].keys() & {"", "user"}
             if isinstance(member, Member) and (section in sections or is_waiting):
                 hooks = tuple(kind for kind in HOOKS if self._written[section].get(kind))
-                roster[section] = sections.get(section, member).user, hooks
+                member = sections.get(section, member)
+                address = getattr(member, "url", None)
+                address = section if address is None else address and digest(str(url_identity(address)), 12)
+                roster[section] = User("", member.user, section, "", hooks, address)
         names = (getattr(built, key, "") for built in drafts.values() for key in ("name", "user"))
         self._secrets.names = frozenset(name for name in names if name and not RANDOM_LOOKING.search(name))
         self._faults.sort(key=lambda fault: [int(line) for line in re.findall(r"^\S+ line (\d+)", fault.text.en)])
@@ -2409,8 +2484,9 @@ class Editor:
         self.ini.update(section, {"url": url, "user": check_user(user or name)})
         return name
 
-    def change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> None:
-        section = self.endpoint(name)
+    def change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> Tuple[str, str]:
+        """Gives its section before, and after."""
+        section = renamed = self.endpoint(name)
         if url:
             self.ini.update(section, {"url": check_endpoint_url(url)})
         if user:
@@ -2422,9 +2498,10 @@ class Editor:
             renamed = wanted if fold(wanted) == fold(section) else self._free_section("endpoint", new_name)
             self.ini.update(section, {"user": self.ini.sections[section].get("user") or section.partition(" ")[2]})
             self.ini.rename(section, renamed)
+        return section, renamed
 
     def _rename_in_accept_from(self, section: str, user: str) -> None:
-        old = fold(self.config.roster.get(section, [""])[0])
+        old = fold(self.config.roster[section].name) if section in self.config.roster else ""
         for agent in self.config.all(Agent):
             if old in map(fold, agent.accept_from):
                 names = [user if fold(name) == old else name for name in agent.accept_from]
@@ -2620,6 +2697,9 @@ class Backoff:
         self._longest = longest
         self._drops = self._failures = 0
 
+    def reset(self) -> None:
+        self.fault, self._failures = None, 0
+
     def delay(self, settings: Settings, worked_for: Optional[float] = None) -> float:
         if worked_for is not None:
             if worked_for >= settings.stable_after:
@@ -2642,7 +2722,7 @@ class Backoff:
         while True:
             try:
                 outcome = await step()
-                self.fault, self._failures = None, 0
+                self.reset()
                 return outcome
             except Exception as error:
                 fault, tries = self.report(error), tries - 1
@@ -3377,7 +3457,8 @@ class WebSocket:
         self._decoder = FrameDecoder()
         self._out = WriteBatch(self._write)
         self._closed: Optional[Closed] = None
-        self._pongs = 0
+        self._pings = self._pongs = 0
+        self._confirmed = 0  # The last ping whose own bytes have come back.
         self._changed = Signal()
         self._on_closing: Callable[[], object] = lambda: None
         self._abort_timer: Optional[asyncio.TimerHandle] = None
@@ -3440,13 +3521,14 @@ class WebSocket:
             self._out.add(encode_frame(opcode, payload))
 
     async def ping(self, timeout: float) -> bool:
-        """Whether the peer answers. If not, the connection is ended."""
-        if not self.closing:
-            pongs = self._pongs
-            self.send(os.urandom(4), PING)
-            if not await self._changed.until(lambda: self._pongs > pongs or self.closing, timeout):
-                self.abort("no answer to ping")
-        return not self.closing
+        """Whether the peer has read all that was sent before. If it sends no pong at all, the connection is ended."""
+        number, pongs = self._pings + 1, self._pongs
+        self._pings = number
+        self.send(b"%d" % number, PING)
+        await self._changed.until(lambda: self._confirmed >= number or self.closing, timeout)
+        if self._pongs == pongs and not self.closing:
+            self.abort("no answer to ping")
+        return self._confirmed >= number
 
     def close(self) -> None:
         self.closed_by_us |= not self.closing
@@ -3497,6 +3579,8 @@ class WebSocket:
                     self.send(content, PONG)
                 elif opcode == PONG:
                     self._pongs += 1
+                    if content.isdigit() and int(content) <= self._pings:
+                        self._confirmed = max(self._confirmed, int(content))
                     self._changed.fire()
                 else:
                     self._closed = content
@@ -4051,11 +4135,19 @@ class Caller:
         self.longest_wait = math.inf  # Seconds that a tool may wait for something to arrive.
 
 
+class Receipted(NamedTuple):
+    """An answer whose tool must learn whether the caller got it."""
+
+    text: str
+    receipt: Callable[[bool], None]
+
+
 class Call:
     """One call on its way. The tool reports through `finish`, exactly once, and may offer a way to cancel."""
 
-    __slots__ = ("arguments", "began", "caller", "cancel", "report_progress")
+    __slots__ = ("arguments", "began", "caller", "cancel", "receipt", "report_progress")
     began: float
+    receipt: Optional[Callable[[bool], None]]
     caller: Caller
     arguments: Json
     cancel: Optional[Callable[[], object]]
@@ -4064,7 +4156,9 @@ class Call:
     def finish(self, result: Json) -> None:
         raise NotImplementedError
 
-    def finish_with(self, value: Union[str, Json]) -> None:
+    def finish_with(self, value: Union[str, Json, Receipted]) -> None:
+        if isinstance(value, Receipted):
+            value, self.receipt = value
         self.finish(text_result(value) if isinstance(value, str) else value)
 
     def finish_later(self, future: "asyncio.Future[Any]") -> None:
@@ -5343,206 +5437,548 @@ def name_tools(upstream: Upstream, servers: Sequence[Server], taken: Mapping[str
 
 
 # ======================================================================================================================
+# Store
+# ======================================================================================================================
+# Format 2: data/post/ holds plain JSON files, much as a Maildir does.
+#
+#     users/ID.json       who has, or had, which mailbox       tasks/, reminders/, deliveries/   a file for each
+#     mail/ID/, notes/ID/ a file for each message or note      damaged/                          what could not be read
+#     lock                see `Store._announce`                tmp/, plan.json                   a change under way
+#
+# A file's name says all that a list needs, so bodies stay on disk. A state changes by a rename, which needs no room.
+# A file is written whole in tmp/, and renamed into place. A change of several files first puts its renames into
+# plan.json, and whoever next takes the lock finishes a plan that is there. An error is never taken for absence.
+# A Store is used only while it is open, and so by one thread at a time.
+
+NUMBER = (int, float)
+# What each kind of file must hold.
+ROW_FIELDS: Dict[str, Dict[str, Any]] = {
+    "users": {"name": str, "section": str},
+    "mail": {"id": str, "type": str, "from": str, "content": str, "time": NUMBER},
+    "reminders": {"id": str, "type": str, "from": str, "content": str, "time": NUMBER, "due": NUMBER, "for": list},
+    "tasks": {
+        "task_id": str,
+        "from": str,
+        "to": str,
+        "message": str,
+        "status": str,
+        "letter": str,
+        "result": (str, type(None)),
+        "created_at": NUMBER,
+        "updated_at": NUMBER,
+    },
+    "deliveries": {"to": str, "kind": str, "message": str},
+    "notes": {"content": str, "time": NUMBER},
+}
+
+
+class Entry(NamedTuple):
+    """The name of a file."""
+
+    number: int  # Rises with each one, whatever the clock does.
+    id: str
+    owner: str  # The id of whoever sent or made it; of a delivery, whoever gets it.
+    tag: str  # A message's type, a task's assignee, a reminder's due time, a delivery's kind.
+    state: str
+    size: int = 0
+
+    def name(self) -> str:
+        return f"{self.number:010}.{self.id}.{self.owner}.{self.tag}.{self.state}.{self.size}.json"
+
+    @staticmethod
+    def of(name: str) -> "Entry":
+        number, key, owner, tag, state, size, _ = name.split(".")
+        return Entry(int(number), key, owner, tag, state, int(size))
+
+
+ENTRY_NAME = re.compile(r"\d{10}(\.[\w-]+){4}\.(0|[1-9]\d*)\.json", re.A)
+
+
+class Folder:
+    """The names in one folder, in order."""
+
+    def __init__(self, path: str, names: Iterable[str]) -> None:
+        self.path = path
+        self.names = sorted(filter(ENTRY_NAME.fullmatch, names))
+        self.size = sum(int(name.rsplit(".", 2)[1]) for name in self.names)
+        self.memo: Json = {}  # What has been worked out from these names.
+
+    def entries(self, mark: str = "") -> Iterator[Entry]:
+        """All of them, or those with a part that starts with `mark`."""
+        return (Entry.of(name) for name in self.names[:] if "." + mark in name)
+
+    def find(self, key: str) -> Optional[Entry]:
+        return next((entry for entry in self.entries(key) if entry.id == key), None)
+
+    def note(self, name: str, is_there: bool) -> None:
+        place = bisect.bisect_left(self.names, name)
+        if (self.names[place : place + 1] == [name]) != is_there:
+            self.names[place : place + (not is_there)] = [name] * is_there
+            self.size += Entry.of(name).size * (1 if is_there else -1)
+        self.memo.clear()
+
+
+class Step(NamedTuple):
+    """One rename: of new contents or of a file, to a path or, if that is empty, out of existence."""
+
+    source: Union[bytes, str]
+    target: str = ""
+
+
+def encode_row(row: Json) -> bytes:
+    return json_bytes({"format": FORMAT, **row}) + b"\n"
+
+
+def put(folder: str, entry: Entry, row: Json) -> Step:
+    data = encode_row(row)
+    return Step(data, f"{folder}/{entry._replace(size=len(data)).name()}")
+
+
+def delete(folder: str, entry: Entry) -> Step:
+    return Step(f"{folder}/{entry.name()}")
+
+
+def restate(folder: str, entry: Entry, state: str) -> Step:
+    return Step(f"{folder}/{entry.name()}", f"{folder}/{entry._replace(state=state).name()}")
+
+
+def rewrite(folder: str, old: Entry, new: Entry, row: Json) -> List[Step]:
+    writing, deleting = put(folder, new, row), delete(folder, old)
+    return [writing] if writing.target == deleting.source else [writing, deleting]
+
+
+def newer_release(path: str) -> Fault:
+    name = os.path.basename(path)
+    return Fault(f"{name} is from a newer release. Upgrade.", f"{name} 来自更新的版本，请升级。")
+
+
+class Store:
+    MAX_CACHED = 8000  # Names, of about 150 bytes each, beyond those of the folder in use.
+    LOCK_BYTES = 16
+
+    def __init__(self, data: str) -> None:
+        self.data = data
+        self.root = os.path.join(data, "post")
+        self.stamp: object = None  # Of the lock file, when we last held it.
+        self.fault: Optional[Fault] = None  # The last failure of the disk, until something has been saved again.
+        self._lock_path = self.path("lock")
+        self._mutex = threading.Lock()
+        self._folders: Dict[str, Folder] = {}
+        self._recovery = Backoff("mail is not working", longest=30)
+        self._recover_at = 0.0
+        self._unfinished: Optional[OSError] = None  # What stopped a plan. Nothing else is changed until that is done.
+        self._is_marked = False  # Older releases have been told to keep out.
+        self._number = 0
+
+    def path(self, name: str) -> str:
+        return f"{self.root}/{name}"
+
+    def exists(self) -> bool:
+        return any(map(file_stamp, [self.root, *(os.path.join(self.data, name) for name in JOURNALS)]))
+
+    def is_stale(self) -> bool:
+        """Whether another process has changed anything. One `stat`, and any thread may ask."""
+        return file_stamp(self._lock_path) != self.stamp
+
+    @contextlib.contextmanager
+    def open(self, patience: float = 10) -> Iterator[bool]:
+        """Hold the lock. Gives whether whatever was known of the files must be read again."""
+        if not self._mutex.acquire(timeout=patience):
+            raise busy(self.root)
+        try:
+            with contextlib.closing(FileLock(self._lock_path, patience)) as self._lock:
+                is_changed = self._lock.stamp() != self.stamp
+                if is_changed:
+                    self._catch_up()
+                yield is_changed
+        except OSError as error:
+            raise self.report(error) from None
+        finally:
+            self._mutex.release()
+
+    def report(self, error: OSError) -> Fault:
+        fault = as_fault(error)
+        if not self.fault:
+            log.note("mail and notes", fault.text.en)
+        self.fault = Fault(Text("Mail and notes: ", "消息和笔记：") + fault.text)
+        return fault
+
+    def _catch_up(self) -> None:
+        """Finish what another process, or an older release, has left. That may write much, so a failure backs off."""
+        if self._recovery.fault and time.monotonic() < self._recover_at:
+            raise self._recovery.fault
+        self._folders, self._unfinished, self.stamp = {}, None, None
+        written = self._lock.read(self.LOCK_BYTES).strip(b" \0")
+        self._number = max(self._number, int(written) if written.isdigit() and len(written) <= 10 else 0)
+        try:
+            self._finish_plan()
+            self._clear_drafts()
+            self._upgrade()
+        except (OSError, Fault) as error:
+            self.stamp, self._recover_at = None, time.monotonic() + self._recovery.delay(Settings())
+            self.fault = self._recovery.report(error)
+            raise self.fault from None
+        if self._recovery.fault:
+            self.fault = None
+        self._recovery.reset()
+        self.stamp = self._lock.stamp()
+
+    def _upgrade(self) -> None:
+        self._is_marked = True  # Also for the upgrade's own commits.
+        try:
+            marks = [upgrade_journal(self, name) for name in JOURNALS]
+            self._is_marked = all(marks)
+        except BaseException:
+            self._is_marked = False
+            raise
+
+    # Reading
+
+    def list(self, folder: str) -> List[str]:
+        try:
+            return os.listdir(self.path(folder))
+        except FileNotFoundError:
+            return []
+
+    def folder(self, path: str) -> Folder:
+        folder = self._folders.pop(path, None)
+        if folder is None:
+            folder = Folder(path, self.list(path))
+            while sum(len(other.names) for other in self._folders.values()) > self.MAX_CACHED:
+                del self._folders[next(iter(self._folders))]
+        self._folders[path] = folder
+        return folder
+
+    def read(self, path: str) -> Optional[Json]:
+        """A file's contents. None if someone has deleted it, or if it is damaged and has now been set aside."""
+        try:
+            with open(self.path(path), "rb") as file:
+                data = file.read(MAX_MESSAGE)
+        except FileNotFoundError:
+            self._note(path, False)
+            return None
+        with contextlib.suppress(ValueError):
+            row = as_dict(from_json(data.decode("utf-8-sig")))
+            version = row.pop("format", None)
+            if isinstance(version, int) and version > FORMAT:
+                raise newer_release(path)
+            if version == FORMAT and is_whole(row, path.partition("/")[0]):
+                return row
+        self._set_aside(path)
+        return None
+
+    def row(self, folder: str, entry: Entry) -> Optional[Json]:
+        return self.read(f"{folder}/{entry.name()}")
+
+    def rows(self, folder: str, entries: Iterable[Entry]) -> Iterator[Tuple[Entry, Json]]:
+        pairs = ((entry, self.row(folder, entry)) for entry in entries)
+        return ((entry, row) for entry, row in pairs if row is not None)
+
+    def _set_aside(self, path: str) -> None:
+        kept = f"damaged/{path.replace('/', '_')}.{random_id(size=2)}"
+        log.note("a damaged file", f"is kept as data/post/{kept}")
+        self.tidy([Step(path, kept)])
+        self._note(path, False)
+
+    def check(self) -> List[str]:
+        """Read every file, and give the names of all that have been set aside."""
+        for kind in ROW_FIELDS:
+            for folder in [f"{kind}/{key}" for key in self.list(kind)] if kind in ("mail", "notes") else [kind]:
+                with contextlib.suppress(NotADirectoryError):
+                    for name in self.list(folder):
+                        if name.endswith(".json") and name[0] != ".":
+                            self.read(f"{folder}/{name}")
+        return sorted(self.list("damaged"))
+
+    # Writing
+
+    def next_number(self, *folders: str) -> int:
+        """The lock file's count may be behind after a power cut, so the folders that will get it are asked too."""
+        lasts = [Entry.of(name).number for path in folders for name in self.folder(path).names[-1:]]
+        self._number = max([self._number, *lasts]) + 1
+        return self._number
+
+    def _announce(self, is_numbered: bool) -> None:
+        """The lock file holds the last number; and its length changes with each change, as its time might not."""
+        if self._unfinished:
+            raise self._unfinished
+        if is_numbered:
+            self._lock.write(b"%*d" % (self.LOCK_BYTES, self._number))
+        self._lock.resize(self.LOCK_BYTES + (self._lock.stamp()[1] + 1) % 4000)
+        self.stamp = self._lock.stamp()
+
+    def commit(self, steps: Sequence[Step], together: bool = True) -> None:
+        """Have a change on disk: whole or not at all, unless it is one that may stop after any step."""
+        if not steps:
+            return
+        if not self._is_marked:
+            self._upgrade()
+        self._announce(any(isinstance(step.source, bytes) for step in steps))
+        try:
+            moves = [(self._draft(source) if isinstance(source, bytes) else source, to) for source, to in steps]
+            if together and len(moves) > 1:
+                sync_folder(self._made("tmp"))
+                replace_file(self.path(self._draft(encode_row({"moves": moves}))), self.path("plan.json"))
+            else:
+                self._sync(self._move(moves))
+        except BaseException:
+            self.stamp = None
+            self._clear_drafts()
+            raise
+        self.fault = None
+        try:
+            if together and len(moves) > 1:
+                self._finish_plan()
+        except OSError as error:  # It is decided, and whoever comes next finishes it.
+            self.stamp, self._unfinished = None, error
+            self.report(error)
+
+    def tidy(self, steps: Sequence[Step]) -> bool:
+        """Renames and deletions that no one waits for. They are not synced, and a failure is only noted."""
+        try:
+            if steps:
+                self._announce(False)
+                self._move([(str(source), target) for source, target in steps])
+        except OSError as error:
+            self.report(error)
+            return False
+        return True
+
+    def _made(self, folder: str) -> str:
+        path = self.path(folder)
+        if not os.path.isdir(path):
+            parent = self._made(os.path.dirname(folder)) if folder else self.data
+            with contextlib.suppress(FileExistsError):
+                os.mkdir(path, 0o700)
+            sync_folder(parent)
+        return path
+
+    def _draft(self, data: bytes) -> str:
+        name = random_id()
+        with open(f"{self._made('tmp')}/{name}", "xb", opener=private) as file:
+            file.write(data)
+            file.flush()
+            os.fsync(file.fileno())
+        return "tmp/" + name
+
+    def _move(self, moves: Iterable[Sequence[str]]) -> Set[str]:
+        """Gives the folders that have changed. A move whose source is gone has been made before."""
+        changed = set()
+        for source, target in moves:
+            if target:
+                self._made(os.path.dirname(target))
+            with contextlib.suppress(FileNotFoundError):
+                if target:
+                    replace_file(self.path(source), self.path(target))
+                    self._note(target, True)
+                else:
+                    os.unlink(self.path(source))
+            self._note(source, False)
+            changed |= {os.path.dirname(source), os.path.dirname(target)}
+        return changed - {"", "tmp"}
+
+    def _sync(self, folders: Iterable[str]) -> None:
+        try:
+            for folder in folders:
+                sync_folder(self.path(folder))
+        except OSError as error:
+            doubt = Text(
+                ". It may have been done all the same: look before you repeat it.",
+                "。操作可能已经完成，请先查看再重试。",
+            )
+            raise OutcomeUnknown(self.report(error).text + doubt) from None
+
+    def _note(self, path: str, is_there: bool) -> None:
+        folder, _, name = path.rpartition("/")
+        self._folders.pop(path, None)  # A whole folder may be moved, too.
+        if folder in self._folders and ENTRY_NAME.fullmatch(name):
+            self._folders[folder].note(name, is_there)
+
+    def _finish_plan(self) -> None:
+        try:
+            with open(self.path("plan.json"), "rb") as file:
+                moves = as_dict(json_or(file.read())).get("moves")
+        except FileNotFoundError:
+            return
+        if not isinstance(moves, list):  # Its drafts may be all that is left of something.
+            drafts = [("tmp/" + name, "damaged/draft_" + name) for name in self.list("tmp")]
+            self._move([*drafts, ("plan.json", random_id("damaged/plan.json.", 2))])
+            return
+        sync_folder(self.root)
+        for folder in self._move(moves):
+            with contextlib.suppress(FileNotFoundError):
+                sync_folder(self.path(folder))
+        os.unlink(self.path("plan.json"))
+        sync_folder(self.root)
+
+    def _clear_drafts(self) -> None:
+        with contextlib.suppress(OSError):  # On a read-only disk they do no harm.
+            for name in () if "plan.json" in self.list(".") else self.list("tmp"):
+                self.discard("tmp/" + name)
+
+    def discard(self, path: str) -> None:
+        if os.path.isdir(self.path(path)):
+            for name in self.list(path):
+                os.unlink(self.path(f"{path}/{name}"))
+            os.rmdir(self.path(path))
+        else:
+            os.unlink(self.path(path))
+
+
+def is_whole(row: Json, kind: str) -> bool:
+    return all(name in row and isinstance(row[name], types) for name, types in ROW_FIELDS[kind].items())
+
+
+# ---- From format 1 ---------------------------------------------------------------------------------------------------
+# Format 1 was two journals of JSON lines: a header, and then lists of changes to tables. Each journal is kept under
+# another name, and its place is taken by a header alone, at which an older release refuses to write. While that header
+# names the kept file, the copying is unfinished, and can be done again from the start.
+
+JOURNALS = ("post.jsonl", "notes.jsonl")
+
+
+def read_header(path: str) -> Optional[Json]:
+    try:
+        with open(path, "rb") as file:
+            header = as_dict(json_or(file.readline(KB).lstrip(codecs.BOM_UTF8)))
+    except FileNotFoundError:
+        return None
+    if isinstance(header.get("format"), int) and header["format"] > FORMAT:
+        raise newer_release(path)
+    return header
+
+
+def upgrade_journal(store: Store, name: str) -> bool:
+    """False if there is no journal, and no room for the header either."""
+    path = os.path.join(store.data, name)
+    header = read_header(path)
+    if header == {"format": FORMAT}:
+        return True
+    try:
+        with contextlib.closing(FileLock(path + ".lock")):  # An older process may be writing.
+            header = read_header(path)
+            if header is not None and header.get("format") != FORMAT:
+                header = {"format": FORMAT, "copying": f"{name}.format-1-{digest(str(header.get('id')), 6)}"}
+                keep_copy(path, os.path.join(store.data, header["copying"]))
+                write_atomically(path, [encode_row(header)])
+            if header and "copying" in header:
+                for step in steps_from_format_1(read_journal(os.path.join(store.data, header["copying"]))):
+                    store.commit([step])
+                log.note(name, f"is now in data/post/, and the old file is kept as {header['copying']}")
+            write_atomically(path, [encode_row({})])
+    except OSError:
+        if header is None:
+            return False
+        raise
+    return True
+
+
+def keep_copy(path: str, copy: str) -> None:
+    try:
+        os.link(path, copy)  # It takes no room.
+    except OSError:
+        if not (os.path.exists(copy) and os.path.samefile(path, copy)):
+            with open(path, "rb") as file:
+                write_atomically(copy, iter(lambda: file.read(CHUNK), b""))
+
+
+def read_journal(path: str) -> Dict[str, Dict[str, Json]]:
+    tables: Dict[str, Dict[str, Json]] = collections.defaultdict(dict)
+    with open(path, "rb") as file:
+        for number, line in enumerate(itertools.islice(file, 1, None), 2):
+            try:
+                for verb, table, key, row in from_json(line) if line.strip() else ():
+                    if verb == "del":
+                        tables[table].pop(key, None)
+                    elif verb == "put" or key in tables[table]:
+                        tables[table][key] = {**(tables[table][key] if verb == "set" else {}), **row}
+            except (ValueError, TypeError):
+                log.note(os.path.basename(path), f"line {number} is damaged, and stays in that file alone")
+    return tables
+
+
+def steps_from_format_1(tables: Dict[str, Dict[str, Json]]) -> Iterator[Step]:
+    """A row that is not whole goes where damaged files go."""
+    for section, row in tables.pop("implied", {}).items():
+        key = next(
+            (key for key, user in tables["users"].items() if user.get("section") == section), digest(section, 12)
+        )
+        tables["users"][key] = {
+            "name": row.get("user"),
+            "section": section,
+            **tables["users"].get(key, {}),
+            "implied": True,
+        }
+    for table, rows in tables.items():
+        kind, _, owner = str(table).partition("/")
+        kind = {"box": "mail", "hooks": "deliveries"}.get(kind, kind)
+        for number, (key, row) in enumerate(rows.items() if kind in ROW_FIELDS else (), 1):
+            folder = f"{kind}/{owner}".rstrip("/")
+            try:
+                step = convert_row(folder, number, key, row) if is_whole(row, kind) else None
+            except (ValueError, TypeError, OverflowError):
+                step = None
+            is_safe = step and re.fullmatch(rf"users/\w+\.json|\w+(/\w+)?/{ENTRY_NAME.pattern}", step.target, re.A)
+            yield (
+                step
+                if step and is_safe
+                else Step(encode_row(row), f"damaged/{kind}_{digest(f'{table}{key}', 12)}.json")
+            )
+
+
+def convert_row(folder: str, number: int, key: str, row: Json) -> Step:
+    if folder == "users":
+        is_removed = not (row["section"] or row.get("registered"))
+        kept = {name: value for name, value in row.items() if name != "registered"}
+        return Step(encode_row({**kept, "removed": is_removed}), f"users/{key}.json")
+    if folder == "tasks":
+        return put(folder, Entry(number, key, row["from"], row["to"], row["status"]), row)
+    if folder == "reminders":
+        return put(folder, Entry(number, key, row["from"], due_tag(row["due"]), "waiting"), row)
+    if folder == "deliveries":
+        return put(folder, Entry(number, row["message"], row["to"], row["kind"], "waiting"), row)
+    if folder.startswith("notes/"):
+        return put(folder, Entry(number, key, folder.partition("/")[2], "note", "kept"), row)
+    state = RECALLED if row.get("recalled") else READ if row.get("read") else unread_from(row.get("offset", 0))
+    letter = {name: value for name, value in row.items() if name not in ("to", "seq", "read", "offset", "recalled")}
+    return put(folder, Entry(row.get("seq", number), key, row["from"], row["type"], state), letter)
+
+
+# ======================================================================================================================
 # Post office
 # ======================================================================================================================
+# The directory, mail, deliveries, reminders, tasks and notes, each over the one Store. Their methods are operations:
+# `PostOffice.run` calls one in a thread with the store open. They know users, and nothing of doors.
+#
+# A message is unread, then taken, and read only once its reader has the answer. Whoever has taken some holds the
+# mailbox's reader lock, so if they die, the next to look finds that lock free, and makes them unread again.
 
 MAX_CONTENT = 100_000  # Characters in a message or a task; its metadata may have as many again.
 MAX_REGISTERED = 200  # Agents that have named themselves.
 MAX_OPEN = 100  # Open tasks, and waiting reminders, of one creator.
-KEPT_TASKS = 200  # Ended ones.
-ENDED = ("completed", "failed", "cancelled")
-STATUSES = {
-    "pending": Text("pending", "等待中"),
-    "running": Text("running", "进行中"),
-    "completed": Text("completed", "已完成"),
-    "failed": Text("failed", "失败"),
-    "cancelled": Text("cancelled", "已取消"),
-}
+MAX_LISTED_BYTES = 2 * MB  # Of the messages in one listing.
+UNREAD, TAKEN, READ, RECALLED = "unread", "taken", "read", "recalled"  # The first two may end in -OFFSET.
 THE_OTHER = re.compile(r"|对方|对面|对端|[你他她它]|另.{1,4}|(the)?(other(one|side|speaker)?|peer)|you|him|her|them")
 
-# What each table's rows must have. Mailboxes and notes have a table for each user, such as box/<id>.
-ROW_FIELDS = {
-    "users": "name section",
-    "implied": "user",
-    "counters": "last",
-    "box": "id type from to content time seq",
-    "reminders": "id type from for content time due",
-    "tasks": "task_id from to message status result expects_response letter created_at updated_at",
-    "hooks": "to kind message",
-    "notes": "time content",
-}
 
-Change = Tuple[str, str, str, Optional[Json]]  # put, set (some fields) or del; the table; the key; the row.
+def unread_from(offset: int) -> str:
+    return f"{UNREAD}-{offset}" if offset else UNREAD
 
 
-class Journal:
-    """Tables of rows in one file of JSON lines, shared by any number of processes.
-
-    The first line holds the format and a random id. Each later line is one transaction, a list of changes, so a write
-    is one append and one fsync however much is stored, and happens whole or not at all. When the file is mostly
-    history it is rewritten under a new id, which tells the other processes to read it from the start.
-    """
-
-    SLACK = 256 * KB
-    GROWTH = 4  # Rewriting at this multiple of the live data adds a third to the bytes written.
-
-    def __init__(self, path: str) -> None:
-        self.path = path
-        self.tables: Dict[str, Dict[str, Json]] = {}
-        self.revision = 0  # Rises with every change.
-        self.revisions: Dict[str, int] = collections.Counter()  # The same for each table.
-        self._mutex = threading.Lock()
-        self._stamp: object = None
-        self._header = b""
-        self._offset = self._live = 0
-        self._damaged = False  # The file has lines that cannot be read, and has not yet been set aside.
-
-    def rows(self, table: str) -> Dict[str, Json]:
-        return self.tables.get(table, {})
-
-    def is_stale(self) -> bool:
-        return file_stamp(self.path) != self._stamp
-
-    @contextlib.contextmanager
-    def open(self, patience: float = 10) -> Iterator[None]:
-        """Hold the lock, with the tables up to date. Only then may they be read or `commit` be called."""
-        if not self._mutex.acquire(timeout=patience):
-            raise busy(self.path)
-        try:
-            with contextlib.closing(FileLock(self.path + ".lock", patience)):
-                if self.is_stale():
-                    self._catch_up()
-                yield
-        finally:
-            self._mutex.release()
-
-    def commit(self, changes: Sequence[Change]) -> None:
-        if not changes:
-            return
-        if not self._header:
-            self._rewrite()
-        line = json_bytes(changes) + b"\n"
-        with open(self.path, "ab", buffering=0) as file:
-            try:
-                written = 0
-                while written < len(line):
-                    written += file.write(line[written:])
-                os.fsync(file.fileno())
-            except OSError:
-                file.truncate(self._offset)
-                raise
-        self._apply(changes)
-        self._offset += len(line)
-        self._stamp = file_stamp(self.path)
-        if self._offset > self.GROWTH * self._live + self.SLACK:
-            with contextlib.suppress(OSError):  # The change itself is safe, and there is always a next time.
-                self.compact()
-
-    def compact(self) -> None:
-        self._live = sum(map(len, self._snapshot()))
-        if self._offset > 2 * self._live:
-            self._rewrite()
-
-    def _snapshot(self) -> Iterator[bytes]:
-        for table, rows in self.tables.items():
-            for key, row in rows.items():
-                yield json_bytes([("put", table, key, row)]) + b"\n"
-
-    def _rewrite(self) -> None:
-        if self._damaged:
-            self._set_aside()
-        for draft in os.listdir(os.path.dirname(self.path)):  # Of a process that was killed while it did this.
-            if draft.startswith(os.path.basename(self.path) + ".tmp-"):
-                os.unlink(os.path.join(os.path.dirname(self.path), draft))
-        header = json_bytes({"format": FORMAT, "id": random_id()}) + b"\n"
-        write_atomically(self.path, itertools.chain([header], self._snapshot()))
-        self._header, self._stamp = header, file_stamp(self.path)
-        self._offset = self._live = os.path.getsize(self.path)
-
-    def _apply(self, changes: Iterable[Change]) -> None:
-        for verb, table, key, row in changes:
-            rows = self.tables.setdefault(table, {})
-            if verb == "del":
-                rows.pop(key, None)
-            elif verb == "put" or key in rows:
-                rows[key] = {**(rows[key] if verb == "set" else {}), **cast(Json, row)}  # Never changed in place.
-            self.revisions[table] += 1
-        self.revision += 1
-
-    def _forget(self) -> None:
-        self.revision += 1
-        for table in self.revisions:
-            self.revisions[table] += 1
-        self.tables, self._header, self._offset, self._damaged = {}, b"", 0, False
-
-    def _catch_up(self) -> None:
-        stamp = file_stamp(self.path)
-        if stamp is None:
-            self._forget()
-            self._stamp = None
-            return
-        with open(self.path, "rb") as file:
-            header = line = file.readline(KB)
-            version = as_dict(json_or(header.lstrip(codecs.BOM_UTF8))).get("format")
-            if isinstance(version, int) and version > FORMAT:
-                raise Fault(f"{self.path} is from a newer release. Upgrade.", f"{self.path} 来自更新的版本，请升级。")
-            damaged = version != FORMAT
-            if header != self._header or stamp[1] <= self._offset:
-                self._forget()
-            file.seek(self._offset or len(header))
-            for line in file:
-                try:
-                    self._apply(self._checked(from_json(line)) if line.strip() else ())
-                except (ValueError, TypeError, AttributeError):
-                    damaged = True
-        self._header, self._offset, self._stamp = header, stamp[1], stamp
-        self._damaged |= damaged
-        if self._damaged or not line.endswith(b"\n"):
-            self._header = b""  # Nothing is appended until it has been rewritten.
-            with contextlib.suppress(OSError):  # On a full disk it can still be read.
-                self._rewrite()
-
-    @staticmethod
-    def _checked(changes: List[Change]) -> List[Change]:
-        for verb, table, key, row in changes:
-            needed = ROW_FIELDS.get(table.partition("/")[0], "").split() if verb == "put" else ()
-            has_row = verb in ("put", "set") and isinstance(row, dict) and all(field in row for field in needed)
-            if not (isinstance(key, str) and (has_row or verb == "del")):
-                raise ValueError
-        return changes
-
-    def _set_aside(self) -> None:
-        copy = random_id(self.path + local_time(time.time(), ".corrupt-%Y%m%d-"), 2)
-        with open(self.path, "rb") as file:
-            write_atomically(copy, iter(lambda: file.read(CHUNK), b""))
-        self._damaged = False
-        log.note(
-            f"{os.path.basename(self.path)} is corrupt", f"kept it as {copy}, and carried on with what could be read"
-        )
+def due_tag(due: float) -> str:
+    return str(math.ceil(due * 1000))
 
 
-class Person(NamedTuple):
-    id: str  # Of the mailbox. It outlasts renaming.
-    name: str
-    section: str  # In bridge.ini; empty for the owner and for agents that have named themselves.
-    label: str = ""
-    hooks: Words = ()
-
-    @property
-    def box(self) -> str:
-        return "box/" + self.id
-
-
-def peers_of(name: str, people: Mapping[str, Person]) -> List[Person]:
+def peers_of(name: str, people: Mapping[str, User]) -> List[User]:
     own = fold(name)
-    return [person for key, person in people.items() if key not in (ADMIN, own)]
+    return [user for key, user in people.items() if key not in (ADMIN, own)]
 
 
-def list_names(people: Iterable[Person]) -> str:
-    return ", ".join(person.name for person in people) or "-"
+def list_names(people: Iterable[User]) -> str:
+    return ", ".join(user.name for user in people) or "-"
 
 
-def some_names(people: Iterable[Person], room: int = 300) -> str:
+def some_names(people: Iterable[User], room: int = 300) -> str:
     """As many whole names as fit into so many bytes."""
     names = list_names(people)
     count = fitting(names, room)
@@ -5553,159 +5989,144 @@ def name_taken(name: str, section: str) -> Fault:
     return Fault(f"The name {name} belongs to [{section}].", f"名称 {name} 属于 [{section}]。")
 
 
-class Noticed(NamedTuple):
-    """What the owner of a mailbox has been told of it."""
-
-    revision: Optional[int] = None
-    up_to: int = 0  # The number of its last message then.
-    again: float = math.inf  # When to tell them again of what is still unread.
+def too_many_open() -> Fault:
+    return Fault(f"You already have {MAX_OPEN} waiting. Cancel some.", f"你已有 {MAX_OPEN} 项未完成，请先取消一些。")
 
 
-class PostOffice:
-    """Mail, tasks and reminders. It knows users by name and nothing of doors.
+class Directory:
+    """Who there is, and which mailbox is whose. A user is written down once there is something to lose."""
 
-    Whatever reads or changes the journal is an operation: give it to `run`, which calls it in a thread with the
-    journal open. `people`, and so `person`, `peers` and `accepts`, may also be used on the loop.
-    """
+    # What must agree for a record to be a user's, the surest first. A removed user is known only by the first two.
+    LIKENESSES = (("name", "section", "address"), ("name", "address"), ("section",), ("name",), ("address",))
 
-    POLL_SECONDS = 0.05  # Only while someone waits for an arrival.
-    NOTICE_SECONDS = 60  # A model may pass over a notice, so it comes again; but not with each call of one turn.
+    def __init__(self, store: Store, config: Config, is_bridge: bool) -> None:
+        self.config = config
+        self.people: Dict[str, User] = {}  # By folded name. Replaced, never changed, so the loop may read it.
+        self._store = store
+        self._is_bridge = is_bridge
+        self._records: Dict[str, Json] = {}
+        self.seat()
 
-    def __init__(self, config: Config, guest: str, is_bridge: bool) -> None:
-        self.journal = Journal(os.path.join(config.data, "post.jsonl"))
-        self.changed = Signal()  # After each operation.
-        self.guest = (
-            guest  # The agent that this process serves. It is registered as soon as the journal can be written.
-        )
-        self.is_bridge = is_bridge  # Only `run` knows for sure which endpoints the variables supply.
-        self.people: Dict[str, Person] = {}  # By folded name. Replaced, never changed, so the loop may read it.
-        self._config = config
-        self._basis: object = None
-        self._due_revision, self._next_due = 0, math.inf
-        self._quiet_for, self._quiet_until = "", 0.0
-        self._noticed: Dict[str, Noticed] = collections.defaultdict(Noticed)  # By mailbox.
-        self._update_people()
+    def load(self) -> None:
+        keys = [name[:-5] for name in sorted(self._store.list("users")) if re.fullmatch(r"\w+\.json", name)]
+        records = {key: self._store.read(f"users/{key}.json") for key in keys}
+        self._records = {key: record for key, record in records.items() if record}
+        self.seat()
 
-    async def configure(self, config: Config) -> None:
-        """Take a new config, and record renames while both names are known."""
-        self._config = config
-        if file_stamp(self.journal.path) or self.guest or (self.is_bridge and config.implied):
-            await self.run(self._record_config)
-        else:
-            self._update_people()
+    def seat(self) -> None:
+        """Give each user of the config the mailbox that was theirs, or else a new one."""
+        roster = dict(self.config.roster)
+        if self.config.implied is not None and not self._is_bridge:  # We may lack the variables that `run` was given.
+            for record in self._records.values():
+                if record.get("implied") and not record.get("removed"):
+                    roster.setdefault(record["section"], User("", record["name"], record["section"]))
+        free, seated = dict(self._records), {}
+        for rank, likeness in enumerate(self.LIKENESSES):
+            traits = {
+                self._traits(record, likeness): key
+                for key, record in free.items()
+                if rank < 2 or not record.get("removed")
+            }
+            for section, user in roster.items():
+                wanted = self._traits(user._asdict(), likeness)
+                if section not in seated and wanted[0] and traits.get(wanted) in free:
+                    seated[section] = user._replace(id=traits[wanted], label=free.pop(traits[wanted]).get("label", ""))
+        people = {ADMIN: User(ADMIN, ADMIN)}
+        for section, user in roster.items():
+            people.setdefault(fold(user.name), seated.get(section) or user._replace(id=self._new_id(section)))
+        for key, record in free.items():
+            if not (record["section"] or record.get("removed")):
+                people.setdefault(fold(record["name"]), User(key, record["name"], label=record.get("label", "")))
+        if list(people.items()) != list(self.people.items()):
+            self.people = people
 
-    def is_stale(self) -> bool:
-        return self.journal.is_stale() or time.time() >= self._next_due
-
-    async def refresh(self) -> None:
-        """Take in what other processes have written, and deliver reminders that are due."""
-        if self.is_stale():
-            await self.run(lambda: None)
-
-    async def enrol(self, name: str) -> None:
-        await self.run(lambda: self.journal.commit(self._enrol(self.person(name))))
-
-    def may_have_news(self, name: str) -> bool:
-        """Whether `notice` is worth a thread. This runs for every call, so it costs at most one stat."""
-        now = time.monotonic()
-        if name == self._quiet_for and now < self._quiet_until:
-            return False
-        person = self.people.get(fold(name))
-        if person:
-            noticed = self._noticed[person.id]
-            if self.journal.revisions.get(person.box) != noticed.revision or now >= noticed.again or self.is_stale():
-                return True
-        self._quiet_for, self._quiet_until = name, now + 0.001  # Calls that end together share one look.
-        return False
-
-    async def wait(self, seconds: float, check: Callable[..., bool], *args: Any) -> None:
-        """Return when the operation `check` says so, or when the time is up."""
-        give_up, seen = time.monotonic() + seconds, -1
-        while time.monotonic() < give_up:
-            if seen != self.journal.revision or self.is_stale():
-                seen = self.journal.revision
-                if await self.run(check, *args):
-                    return
-            await self.changed.until(functools.partial(self._has_moved_on, seen), self.POLL_SECONDS)
-
-    def _has_moved_on(self, revision: int) -> bool:
-        return revision != self.journal.revision
-
-    def run(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> "asyncio.Future[T]":
-        """Start an operation, which runs to its end whether or not anyone still waits for it."""
-        loop = asyncio.get_running_loop()
-
-        def job() -> T:
-            with self.journal.open(patience):
-                self._update_people()
-                self._deliver_reminders()
-                try:
-                    self._admit_guest()
-                    return operation(*args)
-                finally:
-                    self._update_people()
-                    self._note_next_reminder()
-                    self._quiet_until = 0
-                    tell_loop(loop, self.changed.fire)
-
-        return in_thread(job)
-
-    # People
-
-    def _update_people(self) -> None:
-        """Give each user a mailbox: the one of their section, else one that bears their name, else a new one."""
-        config, rows = self._config, self.journal.rows("users")
-        basis = config, self.journal.revisions["users"], self.journal.revisions["implied"]
-        if basis == self._basis:
-            return
-        # An agent's process may lack the variables that `run` was given, and must still know the same people.
-        implied = {} if self.is_bridge or config.implied is None else self.journal.rows("implied")
-        roster = {**{section: (row["user"], ()) for section, row in implied.items()}, **config.roster}
-        by_section = {row["section"]: key for key, row in rows.items()}
-        kept = {by_section[section] for section in roster if section in by_section}
-        by_name = {fold(row["name"]): key for key, row in rows.items() if key not in kept}
-        people = {ADMIN: Person(ADMIN, ADMIN, "")}
-        for section, (user, hooks) in roster.items():
-            key = by_section.get(section) or by_name.get(fold(user)) or self._new_id(section)
-            people.setdefault(fold(user), Person(key, user, section, rows.get(key, {}).get("label", ""), hooks))
-        for name, key in by_name.items():
-            if rows[key].get("registered"):
-                people.setdefault(name, Person(key, rows[key]["name"], "", rows[key].get("label", "")))
-        self.people, self._basis = people, basis
+    @staticmethod
+    def _traits(record: Json, likeness: Words) -> Words:
+        return tuple(fold(str(record.get(trait, ""))) for trait in likeness)
 
     def _new_id(self, seed: str) -> str:
         key = digest(seed, 12)
-        return self._new_id(key) if key in self.journal.rows("users") else key
+        return self._new_id(key) if key in self._records else key
 
-    def _enrol(self, *people: Person) -> List[Change]:
-        rows = self.journal.rows("users")
-        wanted = {
-            p.id: {"name": p.name, "section": p.section, "label": p.label, "registered": not p.section} for p in people
+    def _save(self, records: Dict[str, Json]) -> None:
+        changed = {key: record for key, record in records.items() if key != ADMIN and record != self._records.get(key)}
+        if changed:
+            self._store.commit([Step(encode_row(record), f"users/{key}.json") for key, record in changed.items()])
+            self._records.update(changed)
+            self.seat()
+
+    def _record_of(self, user: User) -> Json:
+        known = self._records.get(user.id, {})
+        is_implied = user.section in (self.config.implied or ()) or (
+            user.section not in self.config.roster and known.get("implied")
+        )
+        address = user.address or known.get("address", "")  # A variable that we lack changes nothing.
+        return {
+            "name": user.name,
+            "section": user.section,
+            "label": user.label,
+            "address": address,
+            "implied": bool(is_implied),
+            "removed": False,
         }
-        return [("put", "users", key, row) for key, row in wanted.items() if key != ADMIN and rows.get(key) != row]
 
-    def _record_config(self) -> None:
-        changes = self._enrol(*(person for person in self.people.values() if person.id in self.journal.rows("users")))
-        if self.is_bridge:
-            recorded, implied = self.journal.rows("implied"), self._config.implied or {}
-            changes += [("del", "implied", section, None) for section in recorded if section not in implied]
-            changes += [("put", "implied", new, {"user": new.split()[1]}) for new in implied if new not in recorded]
-        self.journal.commit(changes)
+    def enrol(self, *users: User) -> None:
+        self._save({user.id: self._record_of(user) for user in users if user.id not in self._records})
 
-    def person(self, name: str) -> Person:
-        person = self.people.get(fold(name))
-        if person is None and not name:
+    def follow_config(self, is_sure: bool) -> None:
+        """Write down renames while both names are known. Only a process that `is_sure` of the config notes removals."""
+        seated = {user.id: user for user in self.people.values()}
+        known = [
+            user for user in seated.values() if user.id in self._records or user.section in (self.config.implied or ())
+        ]
+        records = {
+            user.id: self._record_of(user)
+            for user in known
+            if is_sure or not self._records.get(user.id, {}).get("removed")
+        }
+        if is_sure:
+            gone = {key: record for key, record in self._records.items() if record["section"] and key not in seated}
+            records.update((key, {**record, "removed": True}) for key, record in gone.items())
+        self._save(records)
+
+    def rename(self, key: str, now: User) -> None:
+        """For an edit that may have changed all that a user is known by."""
+        if key in self._records:
+            self._save({key: self._record_of(now._replace(id=key, label=self._records[key].get("label", "")))})
+
+    def remove(self, user: User) -> None:
+        if user.id in self._records:
+            self._save({user.id: {**self._records[user.id], "removed": True}})
+
+    def register(self, name: str, label: str, trusted: bool) -> User:
+        """Name an agent. Only one that the owner started (`trusted`) may take the name of an [agent]."""
+        name = check_user(name)
+        known = self.people.get(fold(name))
+        if known and known.section and not (trusted and known.section.startswith("agent")):
+            raise name_taken(name, known.section)
+        if not known and sum(not user.section for user in self.people.values()) > MAX_REGISTERED:
+            raise Fault(f"There are already {MAX_REGISTERED} agents.", f"已经有 {MAX_REGISTERED} 个智能体了。")
+        earlier = (key for key, record in self._records.items() if record["name"] == name and not record["section"])
+        user = known or User(next(earlier, None) or self._new_id(name), name)
+        user = user._replace(label=one_line(label, 100) or user.label)
+        self._save({user.id: self._record_of(user)})
+        return user
+
+    def user(self, name: str) -> User:
+        user = self.people.get(fold(name))
+        if user is None and not name:
             raise Fault("Call agent_register first, to say who you are.", "请先调用 agent_register 说明你是谁。")
-        if person is None:
+        if user is None:
             name, names = clip(name, MAX_NAME), some_names(self.people.values())
             raise Fault(f"There is no user {name}. The users are: {names}.", f"没有用户 {name}。现有用户：{names}。")
-        return person
+        return user
 
-    def name_of(self, key: str) -> str:
-        known = (person.name for person in self.people.values() if person.id == key)
-        return next(known, None) or str(self.journal.rows("users").get(key, {}).get("name", "?"))
+    def by_id(self, key: str) -> User:
+        """Also one who is no longer there."""
+        present = (user for user in self.people.values() if user.id == key)
+        return next(present, None) or User(key, self._records.get(key, {}).get("name", "?"))
 
-    def recipients(self, sender: Person, to: str) -> List[Person]:
+    def recipients(self, sender: User, to: str) -> List[User]:
         wanted, peers = fold(unquoted(to)), peers_of(sender.name, self.people)
         if wanted in self.people:
             return [self.people[wanted]]
@@ -5719,390 +6140,721 @@ class PostOffice:
             raise Fault(f"Say whom it is for, in `to`: {names}.", f"请在 to 里写明收件人：{names}。")
         raise Fault(f"There is no user {to}. You can reach: {names}.", f"没有用户 {to}。可以发给：{names}。")
 
-    def register(self, name: str, label: str, trusted: bool) -> Person:
-        """Name an agent. Only one that the owner started (`trusted`) may take the name of an [agent]."""
-        name = check_user(name)
-        known = self.people.get(fold(name))
-        if known and known.section and not (trusted and known.section.startswith("agent")):
-            raise name_taken(name, known.section)
-        if not known and sum(not person.section for person in self.people.values()) > MAX_REGISTERED:
-            raise Fault(f"There are already {MAX_REGISTERED} agents.", f"已经有 {MAX_REGISTERED} 个智能体了。")
-        earlier = (key for key, row in self.journal.rows("users").items() if row["name"] == name and not row["section"])
-        person = known or Person(next(earlier, None) or self._new_id(name), name, "")
-        person = person._replace(label=one_line(label, 100) or person.label)
-        self.journal.commit(self._enrol(person))
-        return person
 
-    def _admit_guest(self) -> None:
-        known = self.people.get(fold(self.guest))
-        if self.guest and (known is None or known.section.startswith("endpoint")):  # The latter is refused.
-            self.register(self.guest, "", True)
-            self._update_people()
+def new_letter(sender: User, content: str, kind: str, extra: Json) -> Json:
+    if not content.strip():
+        raise Fault("The message is empty. Give its words.", "消息内容为空，请给出要说的话。")
+    if max(len(content), len(to_json(extra))) > MAX_CONTENT:
+        raise Fault(f"A message may have {MAX_CONTENT} characters.", f"消息最多 {MAX_CONTENT} 个字符。")
+    letter = {"id": random_id("msg_"), "type": kind, "from": sender.id, "content": content, "time": int(time.time())}
+    return {**letter, **{key: value for key, value in extra.items() if value}}
 
-    def unregister(self, name: str) -> None:
-        self.journal.commit([("set", "users", self.person(name).id, {"registered": False})])
 
-    # Mail
+def box_of(user: User) -> str:
+    return "mail/" + user.id
 
-    def _letter(self, sender: str, content: str, kind: str, extra: Json) -> Json:
-        if not content.strip():
-            raise Fault("The message is empty. Give its words.", "消息内容为空，请给出要说的话。")
-        if max(len(content), len(to_json(extra))) > MAX_CONTENT:
-            raise Fault(f"A message may have {MAX_CONTENT} characters.", f"消息最多 {MAX_CONTENT} 个字符。")
-        content = content.encode("utf-8", "replace").decode()
-        letter = {"id": random_id("msg_"), "type": kind, "from": sender, "content": content, "time": int(time.time())}
-        return {**letter, **{key: value for key, value in extra.items() if value}}
 
-    def _make_room(self, key: str) -> Optional[List[Change]]:
-        """The changes that drop a mailbox's oldest read mail to make room for one more, or None if that cannot be."""
-        box = self.journal.rows("box/" + key)
-        excess = max(0, len(box) + 1 - self._config.bridge.mailbox_size)
-        dropped = list(itertools.islice((name for name, row in box.items() if row.get("read")), excess))
-        changes: List[Change] = [("del", "box/" + key, name, None) for name in dropped]
-        for name, kind in itertools.product(dropped, HOOKS):
-            if f"{key}/{kind}/{name}" in self.journal.rows("hooks"):
-                changes.append(("del", "hooks", f"{key}/{kind}/{name}", None))
-        return changes if len(dropped) == excess else None
+class Mail:
+    """Sending, and the room in mailboxes."""
 
-    def _post(self, letter: Json, keys: Sequence[str], also: Sequence[Change] = ()) -> None:
-        """Put a letter into mailboxes, in one transaction with `also`. Those that must refuse when full ask first."""
-        counter = self.journal.rows("counters").get("mail")
-        number = 1 + (counter["last"] if counter else max((row["seq"] for row in self._all_mail()), default=0))
-        changes = [*also, ("put", "counters", "mail", {"last": number})]
-        for key in keys:
-            changes += self._make_room(key) or []
-            changes.append(("put", "box/" + key, letter["id"], {**letter, "to": key, "seq": number}))
-            for kind in next((person.hooks for person in self.people.values() if person.id == key), ()):
-                hook = {"to": key, "kind": kind, "message": letter["id"]}
-                changes.append(("put", "hooks", f"{key}/{kind}/{letter['id']}", hook))
-        self.journal.commit(changes)
+    def __init__(self, store: Store, directory: Directory) -> None:
+        self._store = store
+        self._directory = directory
+        self.quiet: Dict[str, float] = {}  # By user: until when there is no news to tell them of, unless mail comes.
 
-    def _with_room(self, people: Sequence[Person]) -> List[Person]:
-        found = [person for person in people if self._make_room(person.id) is not None]
+    def _excess(self, user: User, coming: int = 0) -> Optional[List[Entry]]:
+        """The oldest read messages that must go, for one more of so many bytes. None if that would not be enough."""
+        box, settings = self._store.folder(box_of(user)), self._directory.config.bridge
+        count, size, spent = len(box.names) + bool(coming), box.size + coming, []
+        for entry in box.entries():
+            if count <= settings.mailbox_size and size <= settings.mailbox_bytes:
+                break
+            if not entry.state.startswith(UNREAD):
+                count, size = count - 1, size - entry.size
+                spent.append(entry)
+        return None if coming and (count > settings.mailbox_size or size > settings.mailbox_bytes) else spent
+
+    def with_room(self, users: Sequence[User], letter: Json) -> List[User]:
+        found = [user for user in users if self._excess(user, len(encode_row(letter))) is not None]
         if not found:
-            names = some_names(people)
+            names = some_names(users)
             raise Fault(f"The mailbox of {names} is full of unread mail.", f"{names} 的信箱已满，全是未读消息。")
         return found
 
-    def view(self, row: Json) -> Json:
-        """A message as the outside sees it, under the names that AgentBridge uses."""
-        task = self.journal.rows("tasks").get(row.get("task_id", ""), {})
-        status = "recalled" if row.get("recalled") else "read" if row.get("read") else "unread"
-        return {
-            "message_id": row["id"],
-            "type": row["type"],
-            "from": self.name_of(row["from"]),
-            "to": self.name_of(row["to"]),
-            "message": row["content"],
-            "status": task.get("status", status) if row["type"] == "task" else status,
-            "read": bool(row.get("read")),
-            "created_at": row["time"],
-            **{key: row[key] for key in ("task_id", "conversation_id", "reply_to", "metadata", "due") if key in row},
-        }
+    def trim(self, user: User) -> None:
+        self._drop([(box_of(user), entry) for entry in self._excess(user) or () if entry.state in (READ, RECALLED)])
 
-    def send(self, name: str, to: str, content: str, extra: Json) -> Tuple[str, List[Person], List[Person]]:
+    def _drop(self, spent: Sequence[Tuple[str, Entry]]) -> None:
+        steps = [delete(*pair) for pair in spent]
+        for folder, entry in spent:
+            waiting = self._store.folder("deliveries").entries(entry.id)
+            steps += [delete("deliveries", each) for each in waiting if folder == "mail/" + each.owner]
+        self._store.tidy(steps)
+
+    def _spare_the_disk(self, written: int) -> None:
+        """History must not fill a small disk: when room is short, the oldest of it pays for what was just written."""
+        if reserves_left(self._store.root) >= 1:
+            return
+        history = [("tasks", entry) for entry in self._store.folder("tasks").entries() if entry.state in ENDED]
+        history += [(folder, entry) for folder, entry in self.everywhere() if entry.state in (READ, RECALLED)]
+        history.sort(key=lambda pair: pair[1].number)
+        freed = itertools.accumulate(entry.size + BLOCK for _, entry in history)
+        self._drop(history[: bisect.bisect(list(freed), 2 * written) + 1])
+
+    def everywhere(self, mark: str = "") -> Iterator[Tuple[str, Entry]]:
+        for folder in ("mail/" + key for key in self._store.list("mail") if key.isalnum()):
+            yield from ((folder, entry) for entry in self._store.folder(folder).entries(mark))
+
+    def post(self, letter: Json, users: Sequence[User], also: Sequence[Step] = (), kept_at: str = "") -> None:
+        """Put a letter into mailboxes, as one change with `also`. If it is a file already, the last one gets that."""
+        number = self._store.next_number("deliveries", *map(box_of, users))
+        entry, steps = Entry(number, letter["id"], letter["from"], letter["type"], UNREAD), list(also)
+        for user in users:
+            copy = put(box_of(user), entry, letter)
+            steps.append(copy._replace(source=kept_at) if kept_at and user is users[-1] else copy)
+            for kind in user.hooks:
+                delivery = {"to": user.id, "kind": kind, "message": entry.id}
+                steps.append(put("deliveries", Entry(number, entry.id, user.id, kind, "waiting"), delivery))
+            self.quiet.pop(user.id, None)
+        self._store.commit(steps)
+        with contextlib.suppress(OSError):  # It has been sent, whatever comes of this.
+            for user in users:
+                self.trim(user)
+            self._spare_the_disk(sum(len(step.source) + BLOCK for step in steps))
+
+    def send(self, sender: User, to: str, content: str, extra: Json) -> Tuple[str, List[User], List[User]]:
         """Gives the message's id, those who got it, and those whose mailbox was full."""
-        sender = self.person(name)
-        people = self.recipients(sender, to)
-        letter = self._letter(sender.id, content, "message", extra)
-        reached = self._with_room(people)
-        self._post(letter, [person.id for person in reached], self._enrol(sender, *reached))
-        return letter["id"], reached, [person for person in people if person not in reached]
+        users, letter = self._directory.recipients(sender, to), new_letter(sender, content, "message", extra)
+        reached = self.with_room(users, letter)
+        self._directory.enrol(sender, *reached)
+        self.post(letter, reached)
+        return letter["id"], reached, [user for user in users if user not in reached]
 
-    def _sent_by(self, sender: Person) -> List[Json]:
-        return sorted((row for row in self._all_mail() if row["from"] == sender.id), key=operator.itemgetter("seq"))
+    def sent_by(self, sender: User) -> List[Tuple[str, Entry]]:
+        sent = [(folder, entry) for folder, entry in self.everywhere(sender.id) if entry.owner == sender.id]
+        return sorted(sent, key=lambda pair: pair[1].number)
 
-    def _all_mail(self) -> Iterator[Json]:
-        return (row for table, rows in self.journal.tables.items() if table.startswith("box/") for row in rows.values())
-
-    def recall(self, name: str, message_id: str, to: str, words: str) -> bool:
-        """Take back a message or a reminder; with no id, the last message that fits. Gives whether it was read."""
-        sender = self.person(name)
-        reminder = self.journal.rows("reminders").get(message_id)
-        if reminder and reminder["from"] == sender.id:
-            self.journal.commit([("del", "reminders", message_id, None)])
-            return False
-        sent = [row for row in self._sent_by(sender) if row["type"] in ("message", "reminder")]
-        if not message_id:
-            keys = [person.id for person in self.recipients(sender, to)] if to else []
-            sent = [row for row in sent if (row["to"] in keys or not to) and fold(words) in fold(row["content"])]
-        copies = [row for row in sent if row["id"] == (message_id or sent[-1]["id"])]
+    def recall(self, sender: User, key: str, to: str, words: str) -> bool:
+        """Take back a message; with no id, the last one that fits. Gives whether someone had read it."""
+        sent = [(folder, entry) for folder, entry in self.sent_by(sender) if entry.tag in ("message", "reminder")]
+        if not key:
+            boxes = [box_of(user) for user in self._directory.recipients(sender, to)] if to else []
+            sent = [(folder, entry) for folder, entry in sent if folder in boxes or not to]
+            contents = (
+                (entry.id, (self._store.row(folder, entry) or {}).get("content")) for folder, entry in reversed(sent)
+            )
+            key = next((key for key, content in contents if content is not None and fold(words) in fold(content)), "")
+        copies, steps = [(folder, entry) for folder, entry in sent if entry.id == key], []
         if not copies:
             raise Fault(
                 "You have sent no message like that. See read_messages action=list_outbox, or remind action=list.",
                 "你没有发过这样的消息。可用 read_messages 的 list_outbox 或 remind 的 list 查看。",
             )
-        erased = {"content": "", "metadata": None, "recalled": True, "read": True}
-        self.journal.commit([("set", "box/" + row["to"], row["id"], erased) for row in copies])
-        return any(row.get("read") and not row.get("recalled") for row in copies)
+        for folder, entry in copies:
+            for _, row in self._store.rows(folder, [entry]):
+                steps += rewrite(
+                    folder, entry, entry._replace(state=RECALLED), {**row, "content": "", "metadata": None}
+                )
+        self._store.commit(steps)
+        return any(entry.state != RECALLED and entry.state != UNREAD for _, entry in copies)
 
-    def _inbox(self, name: str, sender: str = "", conversation: str = "") -> List[Json]:
-        rows = list(self.journal.rows(self.person(name).box).values())
-        if sender and fold(sender) != fold(name):
-            senders = {person.id for person in self.recipients(self.person(name), sender)}
-            rows = [row for row in rows if row["from"] in senders]
-        return [row for row in rows if row.get("conversation_id") == conversation] if conversation else rows
+    def view(self, folder: str, state: str, row: Json) -> Json:
+        """A message as the outside sees it, under the names that AgentBridge uses."""
+        status = UNREAD if state.startswith(UNREAD) else RECALLED if state == RECALLED else READ
+        task = self._store.folder("tasks").find(str(row.get("task_id"))) if row["type"] == "task" else None
+        return {
+            "message_id": row["id"],
+            "type": row["type"],
+            "from": self._directory.by_id(row["from"]).name,
+            "to": self._directory.by_id(folder.partition("/")[2]).name,
+            "message": row["content"],
+            "status": task.state if task else status,
+            "read": status != UNREAD,
+            "created_at": int(row["due"]) if "due" in row and folder.startswith("mail/") else row["time"],
+            **{key: row[key] for key in ("task_id", "conversation_id", "reply_to", "metadata", "due") if key in row},
+        }
 
-    def has_unread(self, name: str, sender: str = "", conversation: str = "") -> bool:
-        return not all(row.get("read") for row in self._inbox(name, sender, conversation))
 
-    def listing(self, name: str, outbox: bool, limit: int, sender: str = "") -> Tuple[List[Json], int]:
+class MailQuery(NamedTuple):
+    """Which messages a reader asks for, and how much one answer can carry."""
+
+    sender: str = ""
+    conversation: str = ""
+    limit: int = 500
+    unread_only: bool = True
+    room: int = MB
+    show: Callable[[Json], Any] = dict  # What the reader is given for a message.
+
+
+class Handout(NamedTuple):
+    """Messages on their way to a reader."""
+
+    user: User
+    messages: List[Json]
+    left: int
+    states: Dict[str, str]  # By id: what each becomes once the reader has it.
+    lock: contextlib.ExitStack
+
+
+class Inboxes:
+    """Reading, and telling users of what they have not read."""
+
+    NOTICE_SECONDS = 60  # A model may pass over a notice, so it comes again; but not with each call of one turn.
+
+    def __init__(self, store: Store, directory: Directory, mail: Mail) -> None:
+        self.receipts: Deque[Tuple[Handout, bool]] = collections.deque()  # The loop adds to it.
+        self._store = store
+        self._directory = directory
+        self._mail = mail
+        self._told: Dict[str, Tuple[int, float]] = {}  # By user: the last number that they were told of, and when.
+        self._unsaved: Dict[Tuple[str, str], str] = {}  # States that the disk would not take. Reading goes on.
+
+    def _state(self, user: User, entry: Entry) -> str:
+        return entry.state if entry.state == RECALLED else self._unsaved.get((user.id, entry.id), entry.state)
+
+    def _mark(self, user: User, states: Dict[str, str]) -> None:
+        box = self._store.folder(box_of(user))
+        states = {**{key: state for (owner, key), state in self._unsaved.items() if owner == user.id}, **states}
+        entries = [entry for entry in box.entries() if entry.id in states] if len(states) > 9 else map(box.find, states)
+        steps = [restate(box.path, e, states[e.id]) for e in entries if e and e.state not in (RECALLED, states[e.id])]
+        is_saved = self._store.tidy(steps)
+        for key, state in states.items():
+            self._unsaved[user.id, key] = state
+            if is_saved:
+                del self._unsaved[user.id, key]
+
+    def _lock_reader(self, user: User) -> Optional[contextlib.ExitStack]:
+        """What holds the lock, or None if someone else has it. On a disk that cannot make one, we read without."""
+        held = contextlib.ExitStack()
+        try:
+            with contextlib.suppress(OSError):
+                held.callback(FileLock(self._store.path(f"{box_of(user)}/reader.lock"), 0).close)
+        except Fault:
+            return None
+        return held
+
+    def _restore(self, user: User) -> None:
+        entries = self._store.folder(box_of(user)).entries("" if self._unsaved else TAKEN)
+        states = {entry.id: self._state(user, entry) for entry in entries}
+        self._mark(
+            user, {key: state.replace(TAKEN, UNREAD) for key, state in states.items() if state.startswith(TAKEN)}
+        )
+
+    def _entries(self, user: User, query: MailQuery, unread_only: bool) -> List[Entry]:
+        box = self._store.folder(box_of(user))
+        lock = self._lock_reader(user) if any(box.entries(TAKEN)) else None
+        if lock:
+            with lock:
+                self._restore(user)
+        entries = list(box.entries(UNREAD if unread_only and not self._unsaved else ""))
+        if unread_only:
+            entries = [entry for entry in entries if self._state(user, entry).startswith(UNREAD)]
+        if query.sender and fold(query.sender) != fold(user.name):
+            senders = {sender.id for sender in self._directory.recipients(user, query.sender)}
+            entries = [entry for entry in entries if entry.owner in senders]
+        if query.conversation:
+            entries = [
+                e for e, row in self._store.rows(box.path, entries) if row.get("conversation_id") == query.conversation
+            ]
+        return entries
+
+    def has_unread(self, user: User, query: MailQuery) -> bool:
+        return bool(self._entries(user, query, True))
+
+    def position(self, user: User, query: MailQuery) -> Tuple[int, int]:
+        return len(self._entries(user, query, True)), len(self._entries(user, query, False))
+
+    def reset(self, user: User, query: MailQuery) -> int:
+        entries = [entry for entry in self._entries(user, query, False) if entry.state != RECALLED]
+        self._store.commit([restate(box_of(user), entry, UNREAD) for entry in entries if entry.state != UNREAD], False)
+        self._unsaved = {key: state for key, state in self._unsaved.items() if key[0] != user.id}
+        return len(entries)
+
+    def listing(self, user: User, query: MailQuery, outbox: bool) -> Tuple[List[Json], int]:
         """The newest messages of a box, oldest first and left unmarked, and how many there are in all."""
-        rows = self._sent_by(self.person(name)) if outbox else self._inbox(name, sender)
-        return [self.view(row) for row in rows[-limit:]], len(rows)
+        found = self._mail.sent_by(user) if outbox else [(box_of(user), e) for e in self._entries(user, query, False)]
+        views, room, total = [], MAX_LISTED_BYTES, len(found)
+        for folder, entry in reversed(found[-query.limit :]):
+            room -= entry.size
+            if room < 0:
+                break
+            row = self._store.row(folder, entry)
+            total -= row is None
+            views += [self._mail.view(folder, entry.state if outbox else self._state(user, entry), row)] if row else []
+        return views[::-1], total
 
-    def position(self, name: str, sender: str) -> Tuple[int, int]:
-        rows = self._inbox(name, sender)
-        return sum(not row.get("read") for row in rows), len(rows)
+    def take(self, user: User, query: MailQuery) -> Optional[Handout]:
+        """What the query asks for and has room for; a longer message in parts. None while an earlier answer is out."""
+        unread = self._entries(user, query, True)
+        lock = self._lock_reader(user) if self._store.folder(box_of(user)).names else contextlib.ExitStack()
+        if lock is None:
+            return None
+        with lock:
+            context = [] if query.unread_only else sorted(set(self._entries(user, query, False)) - set(unread))[::-1]
+            shown = dict(self._as_many_as_fit(user, (unread + context)[: query.limit], query))
+            taken = {entry.id: self._state(user, entry).replace(UNREAD, TAKEN) for entry in unread if entry in shown}
+            states = {entry.id: shown[entry][1] for entry in unread if entry in shown}
+            undamaged = set(self._store.folder(box_of(user)).names)
+            left = sum(entry.name() in undamaged and states.get(entry.id) != READ for entry in unread)
+            self._mark(user, taken)
+            if unread and not (query.sender or query.conversation):  # The answer itself says whether there is more.
+                self._told[user.id] = unread[-1].number, time.monotonic()
+            messages = [shown[entry][0] for entry in sorted(shown)]
+            return Handout(user, messages, left, states, lock.pop_all() if states else lock)
 
-    def reset_position(self, name: str, sender: str) -> int:
-        box, rows = self.person(name).box, [row for row in self._inbox(name, sender) if not row.get("recalled")]
-        self.journal.commit([("set", box, row["id"], {"read": False, "offset": 0}) for row in rows])
-        return len(rows)
-
-    def take(self, name: str, reading: "Reading") -> None:
-        """Mark as read what `reading` asks for and its reply has room for. A longer message is read in parts."""
-        box, rows = self.person(name).box, self._inbox(name, reading.sender, reading.conversation)
-        unread = [row for row in rows if not row.get("read")]
-        context = [] if reading.unread_only else [row for row in reversed(rows) if row.get("read")]
-        shown = dict(self._as_many_as_fit((unread + context)[: reading.limit], reading))
-        changes: List[Change] = []
-        reading.left = len(unread)
-        for row in (row for row in unread if row["id"] in shown):
-            start, view = row.get("offset", 0), shown[row["id"]]
-            if "partial" in view:
-                changes.append(("set", box, row["id"], {"offset": start + len(view["message"])}))
-            else:
-                changes.append(("set", box, row["id"], {"read": True, "offset": 0}))
-                reading.left -= 1
-            reading.undo.append(("set", box, row["id"], {"read": False, "offset": start}))
-        self.journal.commit(changes)
-        reading.taken = [shown[row["id"]] for row in rows if row["id"] in shown]
-        if not (reading.sender or reading.conversation):
-            self.notice(name)  # Uses it up: the reply itself says whether there is more.
-
-    def _as_many_as_fit(self, rows: List[Json], reading: "Reading") -> Iterator[Tuple[str, Json]]:
-        room = reading.room
-        for row in rows:
-            content, start = row["content"], row.get("offset", 0)
-            view = {**self.view(row), "message": ""}
-            room -= len(json_bytes(reading.show(view))) + 40
+    def _as_many_as_fit(
+        self, user: User, entries: List[Entry], query: MailQuery
+    ) -> Iterator[Tuple[Entry, Tuple[Json, str]]]:
+        """Each with its view, and the state that it has once that is read."""
+        room, is_first, failure = query.room, True, None
+        for entry in entries:
+            try:
+                row = self._store.row(box_of(user), entry)
+            except OSError as error:  # It stays unread, and keeps back no other.
+                row, failure = None, self._store.report(error)
+            if row is None:
+                continue
+            state, content = self._state(user, entry), row["content"]
+            start, view = (
+                int(state.partition("-")[2] or 0),
+                {**self._mail.view(box_of(user), state, row), "message": ""},
+            )
+            room -= len(json_bytes(query.show(view))) + 40
             end = SECRETS.clear_cut(content, start + fitting(content, room, start))
-            if row is not rows[0] and (end < len(content) or room < 4):
+            if not is_first and (end < len(content) or room < 4):
                 return
-            view["message"] = content[start:end]
+            view["message"], is_first = content[start:end], False
             room -= len(json_bytes(view["message"]))
-            yield row["id"], {**view, "partial": True} if end < len(content) else view
+            yield entry, ({**view, "partial": True}, unread_from(end)) if end < len(content) else (view, READ)
+        if failure and is_first:
+            raise failure
 
-    def put_back(self, name: str, reading: "Reading") -> None:
-        self.journal.commit([c for c in reading.undo if not self.journal.rows(c[1]).get(c[2], {}).get("recalled")])
-        self._noticed.pop(self.person(name).id, None)
+    def settle_receipts(self) -> None:
+        while self.receipts:
+            handout, was_delivered = self.receipts[0]
+            if was_delivered:
+                self._mark(handout.user, handout.states)
+                self._mail.trim(handout.user)
+            else:
+                self._told.pop(handout.user.id, None)
+            self._restore(handout.user)
+            self._mail.quiet.pop(handout.user.id, None)
+            self.receipts.popleft()
+            handout.lock.close()
 
-    def notice(self, name: str, is_heard: bool = True) -> str:
+    def notice(self, user: User, is_heard: bool) -> str:
         """One line about unread mail, if some is new or it is time to say so again. An unheard line is not used up."""
-        person, now = self.person(name), time.monotonic()
-        noticed, revision = self._noticed[person.id], self.journal.revisions.get(person.box)
-        unread = [row for row in self.journal.rows(person.box).values() if not row.get("read")]
-        if not unread or (unread[-1]["seq"] <= noticed.up_to and now < noticed.again):
-            self._noticed[person.id] = Noticed(revision, noticed.up_to, noticed.again if unread else math.inf)
+        unread, now = self._entries(user, MailQuery(), True), time.monotonic()
+        up_to, told_at = self._told.get(user.id, (0, -math.inf))
+        is_due = unread and (unread[-1].number > up_to or now >= told_at + self.NOTICE_SECONDS)
+        if is_due and is_heard:
+            self._told[user.id] = up_to, told_at = unread[-1].number, now
+        if is_heard or not is_due:
+            self._mail.quiet[user.id] = told_at + self.NOTICE_SECONDS if unread else math.inf
+        if not is_due:
             return ""
-        if is_heard:
-            self._noticed[person.id] = Noticed(revision, unread[-1]["seq"], now + self.NOTICE_SECONDS)
-        count, sender = len(unread), clip(self.name_of(unread[-1]["from"]), 20)
+        count, sender = len(unread), clip(self._directory.by_id(unread[-1].owner).name, 20)
         return tr(
             f"[You have {count} unread message(s), the latest from {sender}. Call read_messages.]",
             f"[你有 {count} 条未读消息，最新一条来自{sender}。请调用 read_messages。]",
         )
 
-    # Reminders
 
-    def remind(self, name: str, to: str, content: str, due: float) -> Tuple[str, List[Person]]:
-        sender = self.person(name)
-        people = self._with_room(self._reminded(sender, to))
-        self._check_open(sender, self.journal.rows("reminders").values())
-        letter = self._letter(sender.id, content, "reminder", {"due": due, "for": [person.id for person in people]})
-        self.journal.commit([*self._enrol(sender, *people), ("put", "reminders", letter["id"], letter)])
-        return letter["id"], people
+class Deliveries:
+    """The queue of messages that a hook is yet to be given, in order for each user and kind."""
 
-    def reminders(self, name: str, to: str = "") -> List[Json]:
-        own = self.person(name)
-        rows = sorted(self.journal.rows("reminders").values(), key=operator.itemgetter("due"))
-        pairs = [(row, key) for row in rows for key in row["for"] if own.id in (row["from"], key)]
-        keys = [person.id for person in self._reminded(own, to)]
-        return [self.view({**row, "to": key}) for row, key in pairs if key in keys or not to]
+    def __init__(self, store: Store, mail: Mail) -> None:
+        self._store = store
+        self._mail = mail
 
-    def _reminded(self, sender: Person, to: str) -> List[Person]:
-        return [sender] if fold(to) in ("", "me", "myself", "我", "自己") else self.recipients(sender, to)
+    def next(self, user: User, kind: str) -> Optional[Entry]:
+        return next(
+            (e for e in self._store.folder("deliveries").entries(user.id) if (e.owner, e.tag) == (user.id, kind)), None
+        )
 
-    def _note_next_reminder(self) -> None:
-        revision = self.journal.revisions["reminders"]
-        if revision != self._due_revision:
-            self._due_revision = revision
-            self._next_due = min((row["due"] for row in self.journal.rows("reminders").values()), default=math.inf)
+    def payload(self, user: User, delivery: Entry) -> Optional[bytes]:
+        """None if the message has been recalled or dropped."""
+        entry = self._store.folder(box_of(user)).find(delivery.id)
+        row = self._store.row(box_of(user), entry) if entry and entry.state != RECALLED else None
+        if not (entry and row):
+            return None
+        return json_bytes({**self._mail.view(box_of(user), entry.state, row), "content": row["content"]})
 
-    def _deliver_reminders(self) -> None:
-        self._note_next_reminder()
-        if time.time() < self._next_due:
-            return
-        with contextlib.suppress(OSError):  # On a full disk they stay due, and reading still works.
-            for row in sorted(self.journal.rows("reminders").values(), key=operator.itemgetter("due")):
-                if row["due"] <= time.time():
-                    letter = {key: value for key, value in row.items() if key != "for"}
-                    self._post({**letter, "time": int(row["due"])}, row["for"], [("del", "reminders", row["id"], None)])
+    def strike_off(self, delivery: Entry) -> None:
+        self._store.commit([delete("deliveries", delivery)])
 
-    @staticmethod
-    def _check_open(creator: Person, rows: Iterable[Json]) -> None:
-        if sum(row["from"] == creator.id and row.get("status") not in ENDED for row in rows) >= MAX_OPEN:
-            raise Fault(
-                f"You already have {MAX_OPEN} waiting. Cancel some.", f"你已有 {MAX_OPEN} 项未完成，请先取消一些。"
-            )
 
-    # Tasks
+class Reminders:
+    def __init__(self, store: Store, directory: Directory, mail: Mail) -> None:
+        self.next_due = math.inf  # The loop may read it.
+        self._store = store
+        self._directory = directory
+        self._mail = mail
+        self._backoff = Backoff("reminders are held up", longest=30)
+        self._retry_at = 0.0
 
-    def task_view(self, task: Json) -> Json:
+    def _whom(self, sender: User, to: str) -> List[User]:
+        return [sender] if fold(to) in ("", "me", "myself", "我", "自己") else self._directory.recipients(sender, to)
+
+    def set(self, sender: User, to: str, content: str, due: float) -> Tuple[str, List[User]]:
+        letter = new_letter(sender, content, "reminder", {"due": due})
+        users = self._mail.with_room(self._whom(sender, to), letter)
+        if sum(entry.owner == sender.id for entry in self._store.folder("reminders").entries()) >= MAX_OPEN:
+            raise too_many_open()
+        self._directory.enrol(sender, *users)
+        entry = Entry(self._store.next_number("reminders"), letter["id"], sender.id, due_tag(due), "waiting")
+        self._store.commit([put("reminders", entry, {**letter, "for": [user.id for user in users]})])
+        return entry.id, users
+
+    def _by_time(self) -> List[Entry]:
+        folder = self._store.folder("reminders")
+        if not folder.memo:
+            folder.memo["by time"] = sorted((e for e in folder.entries() if e.tag.isdigit()), key=lambda e: int(e.tag))
+        return cast(List[Entry], folder.memo["by time"])
+
+    def listing(self, user: User, to: str = "") -> List[Json]:
+        """Those that a user has set or will get, once for each recipient."""
+        wanted, views = [each.id for each in self._whom(user, to)], []
+        for _, row in self._store.rows("reminders", self._by_time()):
+            keys = [key for key in row["for"] if user.id in (row["from"], key) and (key in wanted or not to)]
+            views += [self._mail.view(f"reminders/{key}", UNREAD, row) for key in keys]
+        return views
+
+    def recall(self, sender: User, key: str) -> bool:
+        """Whether there was such a one, still waiting."""
+        entries = [entry for entry in self._by_time() if (entry.id, entry.owner) == (key, sender.id)]
+        self._store.commit([delete("reminders", entry) for entry in entries])
+        return bool(entries)
+
+    def deliver_due(self) -> None:
+        """A reminder for one user is only renamed, so it comes on a full disk too. One that fails stays due."""
+        try:
+            due = itertools.takewhile(lambda entry: int(entry.tag) <= time.time() * 1000, self._by_time())
+            for entry, row in self._store.rows("reminders", due if time.monotonic() >= self._retry_at else ()):
+                users = [self._directory.by_id(str(key)) for key in row["for"]]
+                self._mail.post(row, users or [self._directory.by_id(entry.owner)], kept_at=f"reminders/{entry.name()}")
+                self._backoff.reset()
+        except OSError as error:
+            self._backoff.report(self._store.report(error))
+            self._retry_at = time.monotonic() + self._backoff.delay(self._directory.config.bridge)
+
+    def note_next(self) -> None:
+        first = min((int(entry.tag) / 1000 for entry in self._by_time()[:1]), default=math.inf)
+        self.next_due = max(first, time.time() + self._retry_at - time.monotonic())
+
+
+STATUSES = {
+    "pending": Text("pending", "等待中"),
+    "running": Text("running", "进行中"),
+    "completed": Text("completed", "已完成"),
+    "failed": Text("failed", "失败"),
+    "cancelled": Text("cancelled", "已取消"),
+}
+ASSIGNEE, ANYONE = "the assignee", "anyone who can see it"
+# From each status, where a task may go, and who may move it there. "Running" again reports progress.
+TASK_MOVES: Dict[str, Dict[str, str]] = {
+    "pending": {"running": ASSIGNEE, "completed": ASSIGNEE, "failed": ASSIGNEE, "cancelled": ANYONE},
+    "running": {"running": ASSIGNEE, "completed": ASSIGNEE, "failed": ASSIGNEE, "cancelled": ANYONE},
+    "completed": {},
+    "failed": {},
+    "cancelled": {},
+}
+ENDED = [status for status, moves in TASK_MOVES.items() if not moves]
+
+
+def accepts(agent: Agent, creator: str) -> bool:
+    """Whether an agent's worker is woken for this creator's tasks."""
+    return bool(agent.worker) and not {fold(creator), "*"}.isdisjoint(map(fold, agent.accept_from))
+
+
+class Tasks:
+    MAX_ENDED, MAX_ENDED_BYTES = 200, 4 * MB  # How much of their history is kept.
+
+    def __init__(self, store: Store, directory: Directory, mail: Mail) -> None:
+        self._store = store
+        self._directory = directory
+        self._mail = mail
+
+    def _entries(self, user: User) -> List[Entry]:
+        return [entry for entry in self._store.folder("tasks").entries() if user.id in (entry.owner, entry.tag, ADMIN)]
+
+    def _find(self, user: User, key: str) -> Tuple[Entry, Json]:
+        for found in self._store.rows("tasks", (entry for entry in self._entries(user) if entry.id == key.strip())):
+            return found
+        raise Fault(
+            "You have no task with that id. get_task without an id lists them.",
+            "没有这个任务。get_task 不带 ID 可列出任务。",
+        )
+
+    def _view(self, task: Json) -> Json:
         view = {key: value for key, value in task.items() if key not in ("worker", "letter")}
-        return {**view, "from": self.name_of(task["from"]), "to": self.name_of(task["to"])}
+        return {**view, **{key: self._directory.by_id(task[key]).name for key in ("from", "to")}}
 
-    def accepts(self, agent: Agent, creator: str) -> bool:
-        """Whether an agent's worker is woken for this creator's tasks."""
-        return bool(agent.worker) and not {fold(creator), "*"}.isdisjoint(map(fold, agent.accept_from))
-
-    def create_task(self, name: str, to: str, text: str, extra: Json, expects_response: bool) -> Json:
-        creator = self.person(name)
-        people = self.recipients(creator, to)
-        if len(people) > 1:
-            raise Fault(
-                f"A task goes to one user: {some_names(people)}.", f"任务只能交给一个人：{some_names(people)}。"
-            )
-        self._with_room(people)
-        if expects_response and len(self.journal.rows(creator.box)) >= self._config.bridge.mailbox_size + MAX_OPEN:
-            self._with_room([creator])
-        self._check_open(creator, self.journal.rows("tasks").values())
+    def create(self, creator: User, to: str, text: str, extra: Json, expects_response: bool) -> Json:
+        assignee, *others = self._directory.recipients(creator, to)
+        if others:
+            names = some_names([assignee, *others])
+            raise Fault(f"A task goes to one user: {names}.", f"任务只能交给一个人：{names}。")
         key = random_id("task-", 5)
-        letter = self._letter(creator.id, text, "task", {**extra, "task_id": key})
-        task = {"task_id": key, "from": creator.id, "to": people[0].id, "message": letter["content"]}
-        task.update(extra, status="pending", result=None, expects_response=expects_response, letter=letter["id"])
+        letter = new_letter(creator, text, "task", {**extra, "task_id": key})
+        self._mail.with_room([assignee], letter)
+        own_box, settings = self._store.folder(box_of(creator)), self._directory.config.bridge
+        if expects_response and (
+            len(own_box.names) >= settings.mailbox_size + MAX_OPEN or own_box.size > settings.mailbox_bytes
+        ):
+            self._mail.with_room([creator], letter)  # Outcomes pass a mailbox's limit, but not without end.
+        if sum(entry.owner == creator.id and entry.state not in ENDED for entry in self._entries(creator)) >= MAX_OPEN:
+            raise too_many_open()
+        task = {"task_id": key, "from": creator.id, "to": assignee.id, "message": text, **extra}
+        task.update(status="pending", result=None, expects_response=expects_response, letter=letter["id"])
         task.update(created_at=letter["time"], updated_at=letter["time"])
-        self._post(letter, [people[0].id], [*self._enrol(creator, *people), ("put", "tasks", key, task)])
-        return self.task_view(task)
+        self._directory.enrol(creator, assignee)
+        entry = Entry(self._store.next_number("tasks"), key, creator.id, assignee.id, "pending")
+        self._mail.post(letter, [assignee], [put("tasks", entry, task)])
+        return self._view(task)
 
-    def _tasks_of(self, name: str) -> Dict[str, Json]:
-        own = self.person(name).id
-        return {key: row for key, row in self.journal.rows("tasks").items() if own in (row["from"], row["to"], ADMIN)}
+    def listing(self, user: User, most_ended: int = MAX_ENDED) -> List[Json]:
+        """The last that have ended, and then all that are open."""
+        entries = self._entries(user)
+        ended, still_open = [e for e in entries if e.state in ENDED], [e for e in entries if e.state not in ENDED]
+        return [self._view(task) for _, task in self._store.rows("tasks", ended[-most_ended:] + still_open)]
 
-    def tasks(self, name: str) -> List[Json]:
-        return [self.task_view(task) for task in self._tasks_of(name).values()]
+    def get(self, user: User, key: str) -> Json:
+        return self._view(self._find(user, key)[1])
 
-    def _task(self, name: str, key: str) -> Json:
-        task = self._tasks_of(name).get(key.strip())
-        if task is None:
-            raise Fault(
-                "You have no task with that id. get_task without an id lists them.",
-                "没有这个任务。get_task 不带 ID 可列出任务。",
-            )
+    def has_moved(self, user: User, seen: Json) -> bool:
+        return self.get(user, seen["task_id"]) != seen
+
+    def reply(self, user: User, key: str, status: str, text: str, metadata: Optional[Json]) -> Json:
+        entry, task = self._find(user, key)
+        mover, was = TASK_MOVES.get(entry.state, {}).get(status), STATUSES.get(entry.state, Text(entry.state))
+        if mover is None:
+            raise Fault(f"The task has already ended as {was.en}.", f"任务已经结束（{was.zh}）。")
+        if mover == ASSIGNEE and user.id != task["to"]:
+            name = self._directory.by_id(task["to"]).name
+            raise Fault(f"Only {name} can report on it; you may cancel it.", f"只有 {name} 能汇报，你只能取消。")
+        return self._view(self._move(entry, task, user, status, text, metadata))
+
+    def _move(
+        self, entry: Entry, task: Json, actor: User, status: str, text: str, metadata: Optional[Json] = None
+    ) -> Json:
+        creator, assignee = map(self._directory.by_id, (task["from"], task["to"]))
+        extra = {"task_id": entry.id, "conversation_id": task.get("conversation_id"), "metadata": metadata}
+        letter = new_letter(actor, text or status, "result", {**extra, "reply_to": task["letter"]})
+        letter["content"] = f"{STATUSES[status]}{tr(': ', '：')}{text}" if text else str(STATUSES[status])
+        task = {**task, "status": status, "updated_at": letter["time"], "result": text or task["result"]}
+        if metadata:
+            task["result_metadata"] = metadata
+        number = self._store.next_number("tasks") if status in ENDED else entry.number  # History is in order of ending.
+        steps = rewrite("tasks", entry, entry._replace(number=number, state=status), task)
+        request = self._store.folder(box_of(assignee)).find(task["letter"])
+        if request and request.state != READ:
+            steps.append(restate(box_of(assignee), request, READ))
+        if status not in ENDED:
+            self._store.commit(steps)
+            return task
+        told = {assignee} if actor.id != assignee.id else set()
+        if task.get("expects_response") and (actor.id != creator.id or creator.id == assignee.id):
+            told.add(creator)
+        self._mail.post(letter, sorted(told), steps)
+        with contextlib.suppress(OSError):
+            self._prune()
         return task
 
-    def task(self, name: str, key: str) -> Json:
-        return self.task_view(self._task(name, key))
+    def _prune(self) -> None:
+        newest_first = [entry for entry in self._store.folder("tasks").entries() if entry.state in ENDED][::-1]
+        sizes = itertools.accumulate(entry.size for entry in newest_first)
+        kept = min(self.MAX_ENDED, bisect.bisect(list(sizes), self.MAX_ENDED_BYTES))
+        self._store.tidy([delete("tasks", entry) for entry in newest_first[kept:]])
 
-    def task_moved(self, name: str, seen: Json) -> bool:
-        return self.task(name, seen["task_id"]) != seen
-
-    def reply_task(self, name: str, key: str, status: str, text: str, metadata: Optional[Json]) -> Json:
-        own, task = self.person(name).id, self._task(name, key)
-        if task["status"] in ENDED:
-            raise Fault(
-                f"The task has already ended as {task['status']}.", f"任务已经结束（{STATUSES[task['status']].zh}）。"
-            )
-        if own != task["to"] and status != "cancelled":
-            assignee = self.name_of(task["to"])
-            raise Fault(
-                f"Only {assignee} can report on it; you may cancel it.", f"只有 {assignee} 能汇报，你只能取消。"
-            )
-        self._move_task(task, own, status, text, metadata)
-        return self.task(name, key)
-
-    def _move_task(self, task: Json, actor: str, status: str, text: str, metadata: Optional[Json] = None) -> None:
-        key, creator, assignee = task["task_id"], task["from"], task["to"]
-        extra = {"task_id": key, "conversation_id": task.get("conversation_id"), "metadata": metadata}
-        letter = self._letter(actor, text or status, "result", {**extra, "reply_to": task["letter"]})
-        letter["content"] = f"{STATUSES[status]}{tr(': ', '：')}{letter['content']}" if text else str(STATUSES[status])
-        update = {"status": status, "updated_at": letter["time"], "result": text or task["result"]}
-        if metadata:
-            update["result_metadata"] = metadata
-        changes: List[Change] = [("set", "box/" + assignee, task["letter"], {"read": True})]
-        if status not in ENDED:
-            self.journal.commit([*changes, ("set", "tasks", key, update)])
-            return
-        ended = [name for name, row in self.journal.rows("tasks").items() if row["status"] in ENDED]
-        changes += [("del", "tasks", name, None) for name in ended[: max(0, len(ended) + 1 - KEPT_TASKS)]]
-        changes += [("del", "tasks", key, None), ("put", "tasks", key, {**task, **update})]  # Now it is the newest.
-        told = {assignee} if actor != assignee else set()
-        if task["expects_response"] and (actor != creator or creator == assignee):
-            told.add(creator)
-        self._post(letter, sorted(told), changes)
-
-    def claim_task(self, agent: Agent) -> Optional[Json]:
+    def claim(self, user: User, agent: Agent) -> Optional[Json]:
         """Mark the oldest task that an agent's worker may run as running, before it runs."""
-        own = self.person(agent.user).id
-        for key, task in self.journal.rows("tasks").items():
-            if task["to"] == own and task["status"] == "pending" and self.accepts(agent, self.name_of(task["from"])):
-                claim = {"status": "running", "worker": True, "updated_at": int(time.time())}
-                self.journal.commit(
-                    [("set", "tasks", key, claim), ("set", "box/" + own, task["letter"], {"read": True})]
-                )
-                return self.task_view(task)
+        waiting = (entry for entry in self._store.folder("tasks").entries("pending") if entry.tag == user.id)
+        allowed = (entry for entry in waiting if accepts(agent, self._directory.by_id(entry.owner).name))
+        for entry, task in self._store.rows("tasks", allowed):
+            return self._view(self._move(entry, {**task, "worker": True}, user, "running", ""))
         return None
 
     def is_cancelled(self, key: str) -> bool:
-        return bool(self.journal.rows("tasks").get(key, {}).get("status") == "cancelled")
+        return any(entry.state == "cancelled" for entry in self._store.folder("tasks").entries(key))
 
     def end_work(self, key: str, status: str, text: str) -> None:
-        task = self.journal.rows("tasks").get(key)
-        if task and task["status"] == "running":
-            self._move_task(task, task["to"], status, text)
+        running = (entry for entry in self._store.folder("tasks").entries(key) if entry.state == "running")
+        for entry, task in self._store.rows("tasks", running):
+            if task.get("worker"):
+                self._move(entry, task, self._directory.by_id(task["to"]), status, text)
 
     def fail_interrupted(self) -> None:
         text = tr(
             "The bridge stopped during the work, which was not run again.", "桥接在任务执行中停止，任务没有重新执行。"
         )
-        for key in [key for key, task in self.journal.rows("tasks").items() if task.get("worker")]:
-            self.end_work(key, "failed", text)
-
-    # Hooks
-
-    def errands(self) -> Set[Tuple[str, str]]:
-        """(section, kind) for each hook or worker that has something waiting."""
-        waiting = {(hook["to"], hook["kind"]) for hook in self.journal.rows("hooks").values()}
-        waiting |= {
-            (task["to"], "worker") for task in self.journal.rows("tasks").values() if task["status"] == "pending"
-        }
-        sections = {person.id: person.section for person in self.people.values()}
-        return {(sections[key], kind) for key, kind in waiting if sections.get(key)}
-
-    def next_hook(self, name: str, kind: str, done: str) -> Optional[Tuple[str, Optional[Json]]]:
-        """Strike off the hook `done`, and give the next one's key and message: None if that was recalled."""
-        self.journal.commit([("del", "hooks", done, None)] if done else [])
-        person = self.person(name)
-        for key, hook in self.journal.rows("hooks").items():
-            if hook["to"] == person.id and hook["kind"] == kind:
-                row = self.journal.rows(person.box).get(hook["message"])
-                return key, {**self.view(row), "content": row["content"]} if row and not row.get("recalled") else None
-        return None
+        self.end_work("", "failed", text)
 
 
-class Reading:
-    """What a reader asks of `PostOffice.take`, and what came of it."""
+class Notes:
+    MAX_COUNT, MAX_LENGTH = 1000, 10_000  # Of one user.
 
-    def __init__(self, room: int, show: Callable[[Json], Any], limit: int = 100, unread_only: bool = True) -> None:
-        self.room = room
-        self.show = show
-        self.limit = limit
-        self.unread_only = unread_only
-        self.sender = self.conversation = ""
-        self.taken: List[Json] = []
-        self.undo: List[Change] = []
-        self.left = 0
+    def __init__(self, store: Store, directory: Directory) -> None:
+        self._store = store
+        self._directory = directory
+
+    def add(self, user: User, content: str) -> int:
+        folder = self._store.folder("notes/" + user.id)
+        count = len(folder.names)
+        if not 0 < len(content.strip()) <= self.MAX_LENGTH or count >= self.MAX_COUNT:
+            raise Fault(
+                f"A note needs 1 to {self.MAX_LENGTH} characters, and there is room for {self.MAX_COUNT} notes.",
+                f"笔记需要 1 到 {self.MAX_LENGTH} 个字符，最多 {self.MAX_COUNT} 条。",
+            )
+        self._directory.enrol(user)
+        entry = Entry(self._store.next_number(folder.path), random_id(), user.id, "note", "kept")
+        self._store.commit([put(folder.path, entry, {"time": int(time.time()), "content": content})])
+        return count + 1
+
+    def listing(self, user: User) -> List[Json]:
+        folder = self._store.folder("notes/" + user.id)
+        return [row for _, row in self._store.rows(folder.path, folder.entries())]
+
+    def clear(self, user: User, number: int) -> int:
+        """One note, or with no number all of them, by moving their folder away in one step."""
+        folder = self._store.folder("notes/" + user.id)
+        entries, away = list(folder.entries()), random_id("tmp/")
+        if number > len(entries):
+            raise Fault(f"There are only {len(entries)} notes.", f"一共只有 {len(entries)} 条笔记。")
+        if number:
+            self._store.commit([delete(folder.path, entries[number - 1])])
+            return 1
+        if entries:
+            self._store.commit([Step(folder.path, away)])
+            with contextlib.suppress(OSError):
+                self._store.discard(away)
+        return len(entries)
+
+
+class PostOffice:
+    """The way from the loop to the operations. `changed` fires after each."""
+
+    POLL_SECONDS = 0.05  # For other processes' changes, and only while someone waits for an arrival.
+
+    def __init__(self, config: Config, guest: Optional[str], is_bridge: bool) -> None:
+        """`guest` is the agent, if any, that this process serves. It is registered as soon as that can be written."""
+        self.store = store = Store(config.data)
+        self.directory = directory = Directory(store, config, is_bridge)
+        self.mail = Mail(store, directory)
+        self.inboxes = Inboxes(store, directory, self.mail)
+        self.deliveries = Deliveries(store, self.mail)
+        self.reminders = Reminders(store, directory, self.mail)
+        self.tasks = Tasks(store, directory, self.mail)
+        self.notes = Notes(store, directory)
+        self.changed = Signal()
+        self.errands: Dict[Tuple[str, str], int] = {}  # By user and kind of hook, or "worker": the last that waits.
+        self._config = config
+        self._guest = guest or ""
+        self._is_bridge = is_bridge
+        self._is_owner = guest is None
+        self._followed: Optional[Config] = None  # The last config that the directory has written down.
+        self._is_loaded = False
+        self._last_look = ("", 0.0)
+
+    @property
+    def people(self) -> Dict[str, User]:
+        return self.directory.people
+
+    async def configure(self, config: Config) -> None:
+        self._config = config
+        is_stored = await in_thread(self.store.exists)
+        if is_stored or self._guest or (self._is_bridge and config.implied):
+            await self.run(bool)
+        elif self.store.stamp is None:  # Nothing is stored, and nothing need be.
+            self.directory.config = config
+            self.directory.seat()
+
+    def is_stale(self) -> bool:
+        return bool(self.inboxes.receipts) or time.time() >= self.reminders.next_due or self.store.is_stale()
+
+    async def refresh(self) -> None:
+        """Take in what other processes have written, and deliver reminders that are due."""
+        if self.is_stale():
+            await self.run(bool)
+
+    def may_have_news(self, name: str) -> bool:
+        """Whether a notice is worth a thread. This runs for every call, so it costs at most one stat."""
+        now = time.monotonic()
+        if name == self._last_look[0] and now < self._last_look[1]:
+            return False
+        user = self.people.get(fold(name))
+        if user and (self.is_stale() or (self.store.stamp and now >= self.mail.quiet.get(user.id, 0))):
+            return True
+        self._last_look = name, now + 0.001  # Calls that end together share one look.
+        return False
+
+    async def wait(self, seconds: float, check: Callable[[], Awaitable[object]]) -> None:
+        """Return when an operation says so, or when the time is up."""
+        give_up = time.monotonic() + seconds
+        while time.monotonic() < give_up:
+            seen = self.store.stamp
+            if await check():
+                return
+            while seen == self.store.stamp and not self.is_stale() and time.monotonic() < give_up:
+                await self.changed.next(self.POLL_SECONDS)
+
+    def acknowledge(self, handout: Handout, was_delivered: bool) -> None:
+        if handout.states:
+            self.inboxes.receipts.append((handout, was_delivered))
+            self.run(bool)
+
+    def run_as(self, name: str, operation: Callable[..., T], *args: Any, patience: float = 10) -> "asyncio.Future[T]":
+        return self.run(lambda: operation(self.directory.user(name), *args), patience=patience)
+
+    def run(self, operation: Callable[..., T], *args: Any, patience: float = 10) -> "asyncio.Future[T]":
+        """Start an operation, which runs to its end whether or not anyone still waits for it."""
+        loop = asyncio.get_running_loop()
+
+        def job() -> T:
+            try:
+                return self.perform(functools.partial(operation, *args), patience)
+            finally:
+                self._last_look = ("", 0.0)
+                tell_loop(loop, self.changed.fire)
+
+        return in_thread(job)
+
+    def perform(self, operation: Callable[[], T], patience: float = 10) -> T:
+        with self.store.open(patience) as is_changed:
+            self._prepare(is_changed)
+            try:
+                return operation()
+            finally:
+                with contextlib.suppress(OSError):
+                    self._take_stock()
+
+    def _prepare(self, is_changed: bool) -> None:
+        directory, config = self.directory, self._config
+        if is_changed or self._followed is not config or not self._is_loaded:
+            self._is_loaded, directory.config = False, config
+            self.mail.quiet.clear()
+            directory.load()
+            self._is_loaded = True
+        if self._followed is not config:
+            self._followed = config
+            with contextlib.suppress(OSError):  # Without it they are still known, by what has not changed.
+                directory.follow_config(self._is_owner and not config.faults)  # A typo may hide a section.
+        guest = self.people.get(fold(self._guest))
+        if self._guest and (guest is None or guest.section.startswith("endpoint")):  # The latter is refused.
+            directory.register(self._guest, "", True)
+        self.inboxes.settle_receipts()
+        self.reminders.deliver_due()
+
+    def _take_stock(self) -> None:
+        self.reminders.note_next()
+        if self._is_bridge:
+            deliveries, tasks = self.store.folder("deliveries"), self.store.folder("tasks")
+            if not (deliveries.memo and tasks.memo):
+                errands = {(entry.owner, entry.tag): entry.number for entry in deliveries.entries()}
+                errands.update(
+                    ((entry.tag, "worker"), entry.number) for entry in tasks.entries() if entry.state not in ENDED
+                )
+                self.errands = deliveries.memo["errands"] = tasks.memo["errands"] = errands
 
 
 class Courier:
@@ -6117,60 +6869,59 @@ class Courier:
         self._errands: Dict[Tuple[str, str], asyncio.Task[None]] = {}
         self._again: Set[Tuple[str, str]] = set()
 
-    async def _insist(self, step: Callable[[], Awaitable[T]]) -> T:
-        """A full disk or a busy journal must cost no hook, and no worker its life or its result."""
-        return await Backoff("hooks and workers are held up").insist(step, self._runtime.config.bridge)
+    async def _insist(self, step: Callable[..., Awaitable[T]], *args: Any) -> T:
+        """A failing disk or a busy lock must cost no hook, and no worker its life or its result."""
+        backoff = Backoff("hooks and workers are held up")
+        return await backoff.insist(functools.partial(step, *args), self._runtime.config.bridge)
+
+    def _member(self, key: str) -> Any:
+        """The section of the user with this id, if it is in force."""
+        sections = (user.section for user in self._runtime.now.people.values() if user.id == key)
+        return self._runtime.config.sections.get(next(sections, ""))
 
     async def run(self) -> None:
         post, runtime = self._post, self._runtime
-
-        def state() -> object:
-            return post.journal.revisions["hooks"], post.journal.revisions["tasks"], runtime.config
-
-        await post.changed.until(lambda: post.journal.revisions["hooks"] or post.journal.revisions["tasks"])
-        await self._insist(lambda: post.run(post.fail_interrupted))
+        await post.changed.until(lambda: post.errands)
+        await self._insist(post.run, post.tasks.fail_interrupted)
         try:
             while True:
-                seen = state()
-                for errand in await self._insist(lambda: post.run(post.errands)):
-                    self._again.add(errand)
-                    if errand not in self._errands:
-                        self._errands[errand] = spawn(self._run_errand(*errand))
-                await race(*(signal.until(lambda: state() != seen) for signal in (post.changed, runtime.changed)))  # noqa: B023
+                errands, now = post.errands, runtime.now
+                self._again.update(errands)
+                for errand in errands.keys() - self._errands.keys():
+                    self._errands[errand] = spawn(self._run_errand(*errand))
+                while post.errands == errands and runtime.now is now:
+                    await Signal.next_of(post.changed, runtime.changed)
         finally:
             await cancel_all(self._errands.values())
 
-    async def _run_errand(self, section: str, kind: str) -> None:
+    async def _run_errand(self, key: str, kind: str) -> None:
         try:
-            while (section, kind) in self._again:
-                self._again.discard((section, kind))
-                await self._insist(lambda: self._work(section) if kind == "worker" else self._fire_hooks(section, kind))
+            while (key, kind) in self._again:
+                self._again.discard((key, kind))
+                await self._insist(self._work if kind == "worker" else self._fire_hooks, key, kind)
         finally:
-            del self._errands[section, kind]
+            del self._errands[key, kind]
 
-    async def _fire_hooks(self, section: str, kind: str) -> None:
-        done = ""
-        while section in self._runtime.config.sections:
-            config = self._runtime.config
-            member = config.sections[section]
-            hook = await self._post.run(self._post.next_hook, member.user, kind, done)
-            if hook is None or (kind in config.roster[section][1] and not getattr(member, kind)):  # Until it is mended.
+    async def _fire_hooks(self, key: str, kind: str) -> None:
+        post = self._post
+        while self._member(key):
+            member, config = self._member(key), self._runtime.config
+            is_faulty = kind in config.roster[member.section].hooks and not getattr(member, kind)
+            delivery = None if is_faulty else await post.run_as(member.user, post.deliveries.next, kind)
+            if delivery is None:
                 return
-            done, backoff = hook[0], Backoff(f"{kind} of {member.user}", growth=4)
+            backoff, tries = Backoff(f"{kind} of {member.user}", growth=4), self.HOOK_TRIES
             try:
-                await backoff.insist(
-                    functools.partial(self._try_hook, member, kind, done), config.bridge, self.HOOK_TRIES
-                )
+                await backoff.insist(functools.partial(self._try_hook, member, delivery), config.bridge, tries)
             except Fault as fault:
-                log.note(
-                    f"{kind} of {member.user}",
-                    f"given up at try {self.HOOK_TRIES} of {self.HOOK_TRIES}: {fault.text.en}",
-                )
+                log.note(backoff.source, f"given up at try {tries} of {tries}: {fault.text.en}")
+            await self._insist(post.run, post.deliveries.strike_off, delivery)
 
-    async def _try_hook(self, member: Member, kind: str, key: str) -> None:
-        hook = await self._post.run(self._post.next_hook, member.user, kind, "")
-        if hook and hook[0] == key and hook[1] and getattr(member, kind):  # Unless it was recalled or dropped.
-            await self._fire(member, kind, json_bytes(hook[1]))
+    async def _try_hook(self, member: Member, delivery: Entry) -> None:
+        user = User(delivery.owner, member.user)
+        payload = await self._insist(self._post.run, self._post.deliveries.payload, user, delivery)
+        if payload and getattr(member, delivery.tag, None):
+            await self._fire(member, delivery.tag, payload)
 
     async def _fire(self, member: Member, kind: str, payload: bytes) -> None:
         config = self._runtime.config
@@ -6185,18 +6936,21 @@ class Courier:
         if failure:
             raise Fault(failure)
 
-    async def _work(self, section: str) -> None:
-        while getattr(self._runtime.config.sections.get(section), "worker", None):
-            agent = self._runtime.config.sections[section]
-            task = await self._post.run(self._post.claim_task, agent)
+    async def _work(self, key: str, _: str) -> None:
+        post = self._post
+        while getattr(self._member(key), "worker", None):
+            agent = self._member(key)
+            task = await post.run_as(agent.user, post.tasks.claim, agent)
             if task is None:
                 return
-            key = task["task_id"]
-            log.note(f"worker {agent.user}", f"started {key}")
-            cancellation = self._insist(functools.partial(self._post.wait, math.inf, self._post.is_cancelled, key))
+            task_id = task["task_id"]
+            log.note(f"worker {agent.user}", f"started {task_id}")
+            cancellation = self._insist(
+                post.wait, math.inf, functools.partial(post.run, post.tasks.is_cancelled, task_id)
+            )
             status, text = await race(self._run_worker(agent, task), cancellation) or ("cancelled", "")
-            log.note(f"worker {agent.user}", f"{key} {status}")
-            await self._insist(functools.partial(self._post.run, self._post.end_work, key, status, text))
+            log.note(f"worker {agent.user}", f"{task_id} {status}")
+            await self._insist(post.run, post.tasks.end_work, task_id, status, text)
 
     async def _run_worker(self, agent: Agent, task: Json) -> Tuple[str, str]:
         config = self._runtime.config
@@ -6426,6 +7180,16 @@ def read_file(caller: Caller, path: str, start_line: int = 1, lines: int = 2000,
     return text.lstrip("\ufeff") or tr("(Nothing there: past the end.)", "（已超出文件末尾。）")
 
 
+def check_room(path: str, size: int) -> None:
+    """The file tools leave two reserves, so that mail and the config can still be saved. A file may always shrink."""
+    growth = size - (os.path.getsize(path) if os.path.isfile(path) else -BLOCK)
+    if growth > 0 and reserves_left(os.path.dirname(path), growth) < 2:
+        raise Fault(
+            "The disk is nearly full: no space is left for files. Tell the owner.",
+            "磁盘快满了，不能再写文件，请告诉主人。",
+        )
+
+
 FILE_CHANGES = threading.Lock()  # Two calls at once must not both pass a check, or both edit one old text.
 
 
@@ -6434,6 +7198,7 @@ def write_file(caller: Caller, path: str, content: str, overwrite: bool = False)
     workspace, data = Workspace(caller.runtime.config, writing=True), content.encode("utf-8", "replace")
     with FILE_CHANGES:
         real = workspace.vacant(path, overwrite)
+        check_room(real, len(data))
         write_atomically(real, [data], None)
     return tr("Wrote ", "已写入 ") + f"{workspace.shown(real)} ({human_size(len(data))})"
 
@@ -6471,6 +7236,7 @@ def edit_file(caller: Caller, path: str, old_text: str, new_text: str, replace_a
             with workspace.open(path) as file:  # Closed before the rename, as Windows demands.
                 yield from map(new.join, split_file(file, old))
 
+        check_room(workspace.locate(path), size + count * (len(new) - len(old)))
         write_atomically(workspace.locate(path), edited(), None)
     return tr(f"Replaced {count} occurrence(s).", f"已替换 {count} 处。")
 
@@ -6579,6 +7345,9 @@ def move_file(caller: Caller, source: str, destination: str, overwrite: bool = F
         if workspace.locate(destination, whole_tree=True).startswith(origin + os.sep):
             raise Fault("A folder cannot be moved into itself.", "不能把文件夹移到它自己里面。")
         target = workspace.vacant(destination, overwrite)
+        if os.lstat(origin).st_dev != os.stat(os.path.dirname(target)).st_dev:  # It will be copied.
+            moved = [origin, *(entry.path for entry in workspace.walk(origin) if os.path.isdir(origin))]
+            check_room(target, sum(os.lstat(each).st_size + BLOCK for each in moved))
         shutil.move(origin, target)
     return tr("Moved to ", "已移动到 ") + workspace.shown(target)
 
@@ -7063,16 +7832,11 @@ def describe_forecast(forecast: Json) -> Iterator[str]:
 
 # ---- System ----------------------------------------------------------------------------------------------------------
 
-MAX_NOTES = 1000  # Of one user.
-MAX_NOTE = 10_000
-
 
 @builtin(
     "system", "CPU, memory, disks and uptime of this computer.", "这台电脑的 CPU、内存、磁盘和开机时长。", "blocks"
 )
 def get_system_status(caller: Caller) -> str:
-    import shutil
-
     before = cpu_times()
     time.sleep(0.1)
     idle, total = map(operator.sub, cpu_times(), before)
@@ -7084,7 +7848,7 @@ def get_system_status(caller: Caller) -> str:
     ]
     for path in disk_paths():
         with contextlib.suppress(OSError):
-            size, _, free = map(human_size, shutil.disk_usage(path))
+            size, free = map(human_size, disk_space(path))
             lines.append(tr(f"Disk {path}: {free} free of {size}", f"磁盘 {path}：可用 {free}，共 {size}"))
     hours, minutes = divmod(int(uptime_seconds()) // 60, 60)
     days, hours = divmod(hours, 24)
@@ -7175,36 +7939,18 @@ async def get_current_time(caller: Caller, timezone: str = "") -> str:
     return spoken_time(time.time(), zone)
 
 
-@contextlib.contextmanager
-def open_notes(caller: Caller) -> Iterator[Tuple[Journal, str]]:
-    table = "notes/" + caller.runtime.post.person(caller.member.user).id
-    with caller.runtime.notes.open():
-        yield caller.runtime.notes, table
-
-
 @builtin("system", "Save a note.", "记一条笔记。")
 async def add_note(caller: Caller, content: str) -> str:
-    def add() -> int:
-        with open_notes(caller) as (notes, table):
-            if not 0 < len(content.strip()) <= MAX_NOTE or len(notes.rows(table)) >= MAX_NOTES:
-                raise Fault(
-                    f"A note needs 1 to {MAX_NOTE} characters, and there is room for {MAX_NOTES} notes.",
-                    f"笔记需要 1 到 {MAX_NOTE} 个字符，最多 {MAX_NOTES} 条。",
-                )
-            notes.commit([("put", table, random_id(), {"time": int(time.time()), "content": content})])
-            return len(notes.rows(table))
-
-    await caller.runtime.post.enrol(caller.member.user)  # So that the notes follow a rename, as mail does.
-    count = await in_thread(add)
+    post = caller.runtime.post
+    count = await post.run_as(caller.member.user, post.notes.add, content)
     return tr(f"Saved as note {count}.", f"已记下，是第 {count} 条笔记。")
 
 
-@builtin("system", "List my notes.", "列出我的笔记。", "blocks")
-def list_notes(caller: Caller) -> str:
-    with open_notes(caller) as (notes, table):
-        lines = [
-            f"{n}. [{local_time(row['time'])}] {row['content']}" for n, row in enumerate(notes.rows(table).values(), 1)
-        ]
+@builtin("system", "List my notes.", "列出我的笔记。")
+async def list_notes(caller: Caller) -> str:
+    post = caller.runtime.post
+    notes = await post.run_as(caller.member.user, post.notes.listing)
+    lines = [f"{number}. [{local_time(note['time'])}] {note['content']}" for number, note in enumerate(notes, 1)]
     return "\n".join(lines) or tr("There are no notes.", "没有笔记。")
 
 
@@ -7212,18 +7958,13 @@ def list_notes(caller: Caller) -> str:
     "system",
     "Delete all my notes, or only note `number`.",
     "删除我的全部笔记，或只删第 number 条。",
-    "blocks rare",
+    "rare",
     number=Arg(low=1, never_blank=True),
 )
-def clear_notes(caller: Caller, number: int = 0) -> str:
-    with open_notes(caller) as (notes, table):
-        keys = list(notes.rows(table))
-        if number > len(keys):
-            raise Fault(f"There are only {len(keys)} notes.", f"一共只有 {len(keys)} 条笔记。")
-        if number:
-            keys = [keys[number - 1]]
-        notes.commit([("del", table, key, None) for key in keys])
-    return tr(f"Deleted {len(keys)} note(s).", f"已删除 {len(keys)} 条笔记。")
+async def clear_notes(caller: Caller, number: int = 0) -> str:
+    post = caller.runtime.post
+    count = await post.run_as(caller.member.user, post.notes.clear, number)
+    return tr(f"Deleted {count} note(s).", f"已删除 {count} 条笔记。")
 
 
 @builtin("system", "Make random passwords.", "生成随机密码。", "rare", length=between(4, 64), count=between(1, 10))
@@ -7404,6 +8145,7 @@ class QrCode:
 def qrcode_gen(caller: Caller, text: str, size: int = 256) -> str:
     image, workspace = QrCode(text).png(size), Workspace(caller.runtime.config, writing=True)
     path = workspace.vacant(random_id("qrcode-", 4) + ".png", overwrite=False)
+    check_room(path, len(image))
     write_atomically(path, [image], None)
     return tr("Saved in the workspace as ", "已保存到工作区：") + workspace.shown(path)
 
@@ -7842,26 +8584,33 @@ def message_line(message: Json, outgoing: bool = False) -> str:
 
 async def wait_for_post(caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
     if seconds and caller.patient:
-        arrival = caller.runtime.post.wait(min(seconds, caller.longest_wait), check, *args)
+        post = caller.runtime.post
+        arrival = post.wait(min(seconds, caller.longest_wait), lambda: post.run_as(caller.member.user, check, *args))
         await race(arrival, caller.changed.until(lambda: not caller.patient))
 
 
-async def take_mail(caller: Caller, reading: Reading, wait_seconds: float) -> None:
-    """Fill `reading`. If the answer can no longer be delivered, the mail is unread again."""
-    post, user = caller.runtime.post, caller.member.user
-    await wait_for_post(caller, wait_seconds, post.has_unread, user, reading.sender, reading.conversation)
-    if caller.gone:
-        return
-    taking = post.run(post.take, user, reading)
-    delivered = False
-    try:
-        await asyncio.shield(taking)
-        delivered = not caller.gone
-    finally:
-        if not delivered:
-            await asyncio.wait([taking])
-            if not taking.exception():
-                await post.run(post.put_back, user, reading)
+async def hand_out(caller: Caller, query: MailQuery, wait_seconds: float, tell: Callable[[Handout], str]) -> Receipted:
+    """Mail, which counts as read only once the caller has it."""
+
+    def put_back(taking: "asyncio.Future[Optional[Handout]]") -> None:
+        handout = None if taking.exception() else taking.result()
+        if handout:
+            post.acknowledge(handout, False)
+
+    post = caller.runtime.post
+    await wait_for_post(caller, wait_seconds, post.inboxes.has_unread, query)
+    give_up = time.monotonic() + min(caller.longest_wait, 10)
+    while time.monotonic() < give_up and not caller.gone:
+        taking = post.run_as(caller.member.user, post.inboxes.take, query)
+        try:
+            handout = await asyncio.shield(taking)
+            if handout:
+                return Receipted(tell(handout), functools.partial(post.acknowledge, handout))
+        except BaseException:
+            taking.add_done_callback(put_back)
+            raise
+        await post.changed.next(post.POLL_SECONDS)
+    raise Fault("An earlier read is not finished. Try again in a moment.", "上一次读取还没有结束，请稍后再试。")
 
 
 def list_users(caller: Caller) -> List[Json]:
@@ -7872,7 +8621,9 @@ def list_users(caller: Caller) -> List[Json]:
 
 async def recall_message(caller: Caller, message_id: str, to: str = "", words: str = "") -> str:
     post = caller.runtime.post
-    was_read = await post.run(post.recall, caller.member.user, message_id.strip(), to, words)
+    user, key = caller.member.user, message_id.strip()
+    was_waiting = bool(key) and await post.run_as(user, post.reminders.recall, key)
+    was_read = not was_waiting and await post.run_as(user, post.mail.recall, key, to, words)
     late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text()
     return answer(caller, {"status": "recalled", "was_read": was_read}, Text("Recalled.", "已撤回。") + late)
 
@@ -7910,7 +8661,7 @@ async def send_message(
         words = Text(f"You are {user}. Others: {peers}", f"你是{user}。其他用户：{peers}")
         return answer(caller, {"you": user, "agents": list_users(caller)}, words)
     extra = {"conversation_id": conversation_id, "reply_to": reply_to, "metadata": metadata}
-    key, reached, full = await post.run(post.send, user, to, content or message, extra)
+    key, reached, full = await post.run_as(user, post.mail.send, to, content or message, extra)
     names = list_names(reached)
     data = {"message_id": key, "status": "sent", "from": user, "to": names}
     text = Text(f"Sent to {names} ({key}).", f"已发给{names}（{key}）。")
@@ -7934,31 +8685,34 @@ async def read_messages(
     wait_seconds: float = 0,
     limit: int = 500,
     from_: str = "",
-) -> str:
+) -> Union[str, Receipted]:
+    def tell(handout: Handout) -> str:
+        lines, left = [message_line(message) for message in handout.messages], handout.left
+        if left:
+            lines.append(tr(f"[{left} more unread: call read_messages again.]", f"[还有 {left} 条未读：请再次读取。]"))
+        data = {"messages": with_iso_times(handout.messages), "more": left}
+        return answer(caller, data, "\n".join(lines) or tr("No new messages.", "没有新消息。"))
+
     post, user = caller.runtime.post, caller.member.user
+    query = MailQuery(
+        from_, limit=limit, room=caller.room, show=with_iso_times if caller.door.is_exact else message_line
+    )
     if action == "get_position":
-        unread, total = await post.run(post.position, user, from_)
+        unread, total = await post.run_as(user, post.inboxes.position, query)
         words = Text(f"{unread} unread of {total}.", f"共 {total} 条，未读 {unread} 条。")
         return answer(caller, {"unread": unread, "total": total}, words)
     if action == "reset_position":
-        count = await post.run(post.reset_position, user, from_)
+        count = await post.run_as(user, post.inboxes.reset, query)
         words = Text(f"{count} message(s) are unread again.", f"{count} 条消息已恢复为未读。")
         return answer(caller, {"unread": count}, words)
     if action != "read":
-        return await list_box(caller, action == "list_outbox", limit, from_)
-    reading = Reading(caller.room, with_iso_times if caller.door.is_exact else message_line, limit)
-    reading.sender = from_
-    await take_mail(caller, reading, wait_seconds)
-    lines, left = [message_line(message) for message in reading.taken], reading.left
-    if left:
-        lines.append(tr(f"[{left} more unread: call read_messages again.]", f"[还有 {left} 条未读：请再次读取。]"))
-    data = {"messages": with_iso_times(reading.taken), "more": left}
-    return answer(caller, data, "\n".join(lines) or tr("No new messages.", "没有新消息。"))
+        return await list_box(caller, query, action == "list_outbox")
+    return await hand_out(caller, query, wait_seconds, tell)
 
 
-async def list_box(caller: Caller, outbox: bool, limit: int, sender: str) -> str:
+async def list_box(caller: Caller, query: MailQuery, outbox: bool) -> str:
     post = caller.runtime.post
-    messages, total = await post.run(post.listing, caller.member.user, outbox, limit, sender)
+    messages, total = await post.run_as(caller.member.user, post.inboxes.listing, query, outbox)
     lines, older = [message_line(message, outbox) for message in messages], total - len(messages)
     if older:
         lines.append(tr(f"[And {older} older.]", f"[另有 {older} 条更早的。]"))
@@ -7987,7 +8741,7 @@ async def remind(
     if action == "recall":
         return await recall_message(caller, msg_id)
     if action == "list":
-        waiting = await post.run(post.reminders, user, "" if fold(to) in EVERYONE else to)
+        waiting = await post.run_as(user, post.reminders.listing, "" if fold(to) in EVERYONE else to)
         waiting = [reminder for reminder in waiting if fold(content) in fold(reminder["message"])]
         lines = "\n".join(message_line(reminder, outgoing=True) for reminder in waiting)
         return answer(caller, {"reminders": with_iso_times(waiting)}, lines or tr("No reminders.", "没有待发的提醒。"))
@@ -8004,7 +8758,7 @@ async def remind(
         raise Fault(
             f"That is in the past, or over ten years off. It is now {now}.", f"时间已过去或超过十年。现在是 {now}。"
         )
-    key, people = await post.run(post.remind, user, to, content, due)
+    key, people = await post.run_as(user, post.reminders.set, to, content, due)
     names, when = list_names(people), spoken_time(due)
     data = {"message_id": key, "to": names, "due": due}
     return answer(caller, data, Text(f"Will remind {names} at {when} ({key}).", f"将在 {when} 提醒{names}（{key}）。"))
@@ -8036,10 +8790,10 @@ async def create_task(
 ) -> str:
     post, user = caller.runtime.post, caller.member.user
     extra = {"conversation_id": conversation_id or None, "reply_to": reply_to or None, "metadata": metadata}
-    task = await post.run(post.create_task, user, to, message, extra, expects_response)
+    task = await post.run_as(user, post.tasks.create, to, message, extra, expects_response)
     text = Text(f"Gave {task['task_id']} to {task['to']}.", f"已把任务 {task['task_id']} 交给{task['to']}。")
     for agent in caller.runtime.config.all(Agent):
-        if agent.user == task["to"] and agent.worker and not post.accepts(agent, user):
+        if agent.user == task["to"] and agent.worker and not accepts(agent, user):
             text += Text(
                 " You are not in its accept_from, so it is not woken.", "你不在它的 accept_from 里，它不会被自动唤醒。"
             )
@@ -8055,15 +8809,13 @@ async def create_task(
 async def get_task(caller: Caller, task_id: str = "", wait_seconds: float = 0) -> str:
     post, user = caller.runtime.post, caller.member.user
     if not task_id.strip():
-        tasks = await post.run(post.tasks, user)
-        last_ended = [task for task in tasks if task["status"] in ENDED][-10:]
-        tasks = last_ended + [task for task in tasks if task["status"] not in ENDED]
+        tasks = await post.run_as(user, post.tasks.listing, 10)
         lines = "\n".join(task_line(task, 100) for task in tasks)
         return answer(caller, {"tasks": with_iso_times(tasks)}, lines or tr("No tasks.", "没有任务。"))
-    task = await post.run(post.task, user, task_id)
+    task = await post.run_as(user, post.tasks.get, task_id)
     if wait_seconds and task["status"] not in ENDED:
-        await wait_for_post(caller, wait_seconds, post.task_moved, user, task)
-        task = await post.run(post.task, user, task_id)
+        await wait_for_post(caller, wait_seconds, post.tasks.has_moved, task)
+        task = await post.run_as(user, post.tasks.get, task_id)
     return answer(caller, task, task_line(task))
 
 
@@ -8081,7 +8833,7 @@ async def reply_task(
     metadata: Optional[Json] = None,
 ) -> str:
     post = caller.runtime.post
-    task = await post.run(post.reply_task, caller.member.user, task_id, status, message.strip(), metadata)
+    task = await post.run_as(caller.member.user, post.tasks.reply, task_id, status, message.strip(), metadata)
     return answer(caller, task, f"{task['task_id']} {STATUSES[status]}")
 
 
@@ -8093,7 +8845,7 @@ async def reply_task(
 )
 async def agent_register(caller: Caller, agent_id: str, agent_name: str = "") -> str:
     post, named = caller.runtime.post, caller.member.user
-    person = await post.run(post.register, named or agent_id, agent_name, bool(named))
+    person = await post.run(post.directory.register, named or agent_id, agent_name, bool(named))
     if not caller.member.user:
         caller.member = dataclasses.replace(caller.member, user=person.name)
     data = {"agent_id": caller.member.user, "agent_name": person.label or person.name, "status": "registered"}
@@ -8118,11 +8870,12 @@ async def agent_list(caller: Caller) -> str:
 )
 async def get_messages(
     caller: Caller, limit: int = 20, unread_only: bool = False, conversation_id: str = "", wait_seconds: float = 0
-) -> str:
-    reading = Reading(caller.room, with_iso_times, limit, unread_only)
-    reading.conversation = conversation_id
-    await take_mail(caller, reading, wait_seconds)
-    return to_json({"messages": with_iso_times(reading.taken), "more": reading.left})
+) -> Receipted:
+    def tell(handout: Handout) -> str:
+        return to_json({"messages": with_iso_times(handout.messages), "more": handout.left})
+
+    query = MailQuery("", conversation_id, limit, unread_only, caller.room, with_iso_times)
+    return await hand_out(caller, query, wait_seconds, tell)
 
 
 # ======================================================================================================================
@@ -8594,7 +9347,7 @@ class CallCounts:
 class Snapshot(NamedTuple):
     config: Config
     toolbox: Toolbox
-    people: Dict[str, Person]
+    people: Dict[str, User]
 
 
 def prepare_loop() -> None:
@@ -8614,10 +9367,11 @@ class Runtime:
     TICK_SECONDS = 1  # How often the files are looked at. An idle bridge does nothing else but ping.
     is_bridge = False
 
-    def __init__(self, config: Config, wanted: Callable[[Server], bool] = lambda _: True, guest: str = "") -> None:
+    def __init__(
+        self, config: Config, wanted: Callable[[Server], bool] = lambda _: True, guest: Optional[str] = None
+    ) -> None:
         self.network = Network(config)
         self.post = PostOffice(config, guest, self.is_bridge)
-        self.notes = Journal(os.path.join(config.data, "notes.jsonl"))
         self.now = Snapshot(config, Toolbox(config, ()), self.post.people)
         self.changed = Signal()
         self.engines: Dict[str, Engine] = {}
@@ -8646,6 +9400,8 @@ class Runtime:
     async def __aexit__(self, *_: object) -> None:
         await cancel_all(self._tasks)
         await asyncio.gather(*self._leaving, *(upstream.stop() for upstream in self.upstreams.values()))
+        if self.post.inboxes.receipts:
+            await asyncio.wait([self.post.run(bool)], timeout=2)
         await cancel_all(asyncio.all_tasks() - {cast("asyncio.Task[Any]", asyncio.current_task())})
         if Child.started:
             kill_marked(Child.mark)
@@ -8684,6 +9440,9 @@ class Runtime:
 
     def _current_stamps(self) -> List[object]:
         return [file_stamp(self.config.path(name)) for name in ("bridge.ini", ".env")]
+
+    def is_behind(self) -> bool:
+        return self._current_stamps() != self._stamps
 
     async def reload(self) -> None:
         """Return once the files are in force. Until that has worked, every tick tries again."""
@@ -8830,7 +9589,7 @@ class Request(Call):
 
     def __init__(self, session: "Session", request_id: Any, era: Era) -> None:
         self.caller = self.session = session
-        self.cancel = self.report_progress = None
+        self.cancel = self.receipt = self.report_progress = None
         self.id = request_id
         self.era = era
         self.tool: Optional[Tool] = None
@@ -8840,7 +9599,9 @@ class Request(Call):
         self.over = False
 
     def finish(self, result: Json) -> None:
-        if not self.over:
+        if self.over and self.receipt:
+            self.receipt(False)
+        elif not self.over:
             self.over, self.cancel = True, None
             try:
                 self.session.conclude(self, result)
@@ -8872,13 +9633,21 @@ class Session(Caller):
     budget: Optional[int] = None  # Bytes of a list.
 
     def __init__(
-        self, runtime: Runtime, member: Member, door: Door, send: Callable[[bytes], object], can_notify: bool = True
+        self,
+        runtime: Runtime,
+        member: Member,
+        door: Door,
+        send: Callable[[bytes], object],
+        confirm: Optional[Callable[[], Awaitable[bool]]] = None,
+        can_notify: bool = True,
     ) -> None:
+        """`confirm` says whether the other side has all that was sent so far. Without it, sending is enough."""
         super().__init__(member, door, runtime)
         self.heard = False
         self.listed: Optional[int] = None  # The hash of the list that they have.
         self._announced: Optional[int] = None  # And of the last one that we told them to ask for.
         self._send = send
+        self._confirm = confirm
         self._can_notify = can_notify
         self._running: Set[Request] = set()
         self._owed = Deadlines(math.inf, self._hold)
@@ -9164,15 +9933,30 @@ class Session(Caller):
     def _conclude(self, request: Request, answer: Any, failed: bool) -> None:
         """`answer` is what this kind of session's `_answer` takes."""
         self._count(request, "error" if failed else "ok")
-        if self._view.tells_of_mail and not request.held and self.runtime.post.may_have_news(self.member.user):
+        if request.receipt:  # It is mail itself, and needs no notice of mail.
+            self._answer(request, answer, failed, "")
+            self._collect_receipt(request, request.receipt)
+        elif self._view.tells_of_mail and not request.held and self.runtime.post.may_have_news(self.member.user):
             self._later(request.id, self._answer_with_notice(request, answer, failed))
         else:
             self._answer(request, answer, failed, "")
 
+    def _collect_receipt(self, request: Request, receipt: Callable[[bool], None]) -> None:
+        def on_done(confirmation: "asyncio.Future[bool]") -> None:
+            receipt(not confirmation.cancelled() and confirmation.result())
+            self._deferred -= 1
+            self.changed.fire()
+
+        if self.gone or request.held or not self._confirm:
+            receipt(not (self.gone or request.held))
+        else:
+            self._deferred += 1
+            asyncio.ensure_future(self._confirm()).add_done_callback(on_done)
+
     async def _answer_with_notice(self, request: Request, answer: Any, failed: bool) -> None:
         post, notice, is_heard = self.runtime.post, "", not (failed or self.gone)  # A failure may not reach the model.
         with contextlib.suppress(Fault, OSError):  # A busy or broken post office must not hold up other tools.
-            notice = await post.run(post.notice, self.member.user, is_heard, patience=0.2)
+            notice = await post.run_as(self.member.user, post.inboxes.notice, is_heard, patience=0.2)
         self._answer(request, answer, failed, notice)
 
     def _answer(self, request: Request, answer: Any, failed: bool, notice: str) -> None:
@@ -9259,9 +10043,9 @@ class StdioDoor:
         self._tools = tools
         self._loop = asyncio.get_running_loop()
         self._lines = Lines(MAX_MESSAGE)
-        self._outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
+        self._outbox: queue.SimpleQueue[Union[bytes, asyncio.Future[bool]]] = queue.SimpleQueue()
         self._ended = asyncio.Event()
-        self._session = Session(runtime, runtime.config.member(user, tools), AGENT, self._outbox.put)
+        self._session = Session(runtime, runtime.config.member(user, tools), AGENT, self._outbox.put, self._confirm)
 
     async def serve(self) -> None:
         """Until stdin ends, and then until what was asked is answered: a pipe closes before it has its answers."""
@@ -9283,12 +10067,24 @@ class StdioDoor:
         tell_loop(self._loop, self._ended.set)
 
     def _write(self) -> None:
-        with contextlib.suppress(OSError), open(1, "wb", closefd=False) as stdout:
-            for message in iter(self._outbox.get, b""):
-                stdout.write(message + b"\n")
-                stdout.flush()
-        tell_loop(self._loop, self._session.close)
-        tell_loop(self._loop, self._ended.set)
+        is_open = True
+        for item in iter(self._outbox.get, b""):
+            if not isinstance(item, bytes):
+                tell_loop(self._loop, settle, item, is_open)
+                continue
+            unsent = memoryview(item + b"\n")
+            try:
+                while unsent and is_open:
+                    unsent = unsent[os.write(1, unsent) :]
+            except OSError:
+                is_open = False
+                tell_loop(self._loop, self._session.close)
+                tell_loop(self._loop, self._ended.set)
+
+    def _confirm(self) -> "asyncio.Future[bool]":
+        written: asyncio.Future[bool] = self._loop.create_future()
+        self._outbox.put(written)
+        return written
 
     def _receive(self, data: bytes) -> None:
         for line in self._lines.feed(data):
@@ -9457,7 +10253,9 @@ class Link:
         self.dials += 1
         runtime, settings = self._runtime, self._runtime.config.bridge
         socket = self.socket = await WebSocket.connect(self.endpoint.url, runtime.network, settings.connect_timeout)
-        session = self.session = SpokenSession(runtime, self.endpoint, self.door, socket.send)
+        session = self.session = SpokenSession(
+            runtime, self.endpoint, self.door, socket.send, lambda: spawn(socket.ping(settings.ping_timeout))
+        )
         session.configure(self.endpoint, self.ceiling)
         began, calls = time.monotonic(), session.counts.calls
         chores = (
@@ -9636,7 +10434,7 @@ class Actions:
                 return link
         raise unknown(Text("running endpoint", "运行中的接入点"), name)
 
-    async def _people(self) -> Dict[str, Person]:
+    async def _people(self) -> Dict[str, User]:
         with contextlib.suppress(Fault, OSError):  # A broken post office must not stop the other tools.
             await self._runtime.post.refresh()
         return self._runtime.post.people
@@ -9648,7 +10446,7 @@ class Actions:
         for member in config.all(Member):
             if fold(user) == fold(member.name) and fold(user) not in people:
                 return member
-        return config.member(self._runtime.post.person(user or ADMIN).name)
+        return config.member(self._runtime.post.directory.user(user or ADMIN).name)
 
     async def _is_registered(self, name: str) -> bool:
         """Whether this is the name of an agent that has no section."""
@@ -9666,7 +10464,12 @@ class Actions:
 
     async def do_status(self) -> Json:
         runtime, bridge, links = self._runtime, self._bridge, await self.do_endpoints()
-        faults = [runtime.rereading.fault, *runtime.config.faults, bridge and bridge.panel_fault]
+        faults = [
+            runtime.rereading.fault,
+            *runtime.config.faults,
+            bridge and bridge.panel_fault,
+            runtime.post.store.fault,
+        ]
         return {
             "running": bridge is not None,
             "version": __version__,
@@ -9758,11 +10561,15 @@ class Actions:
 
     async def do_mail(self, user: str = ADMIN, outbox: bool = False) -> Json:
         post = self._runtime.post
-        messages, total = await post.run(post.listing, user, outbox, 100)
-        return {"messages": messages, "total": total, "reminders": await post.run(post.reminders, user)}
+        messages, total = await post.run_as(user, post.inboxes.listing, MailQuery(limit=100), outbox)
+        return {"messages": messages, "total": total, "reminders": await post.run_as(user, post.reminders.listing)}
 
     async def do_tasks(self) -> List[Json]:
-        return await self._runtime.post.run(self._runtime.post.tasks, ADMIN)
+        return await self._runtime.post.run_as(ADMIN, self._runtime.post.tasks.listing)
+
+    async def do_check_store(self) -> Json:
+        store = self._runtime.post.store
+        return {"damaged": await self._runtime.post.run(store.check), "fault": store.fault}
 
     async def do_log(self, after: int = 0) -> Json:
         recent = list(log.recent)
@@ -9815,24 +10622,40 @@ class Actions:
         return {"isError": False, **reply["result"], "text": flatten(reply["result"])}
 
     async def do_send(self, to: str, content: str) -> Json:
-        key, reached, full = await self._runtime.post.run(self._runtime.post.send, ADMIN, to, content, {})
+        key, reached, full = await self._runtime.post.run_as(ADMIN, self._runtime.post.mail.send, to, content, {})
         return {"message_id": key, "to": list_names(reached), "mailbox_full": [person.name for person in full]}
 
+    async def _amend_directory(self, operation: Callable[..., object], *args: Any) -> None:
+        """A failure here stops no edit: the directory also follows the config by itself."""
+        if self._runtime.is_behind():
+            await self._runtime.reload()
+        with contextlib.suppress(Fault):
+            if await in_thread(self._runtime.post.store.exists):
+                await self._runtime.post.run(operation, *args)
+
     async def do_add_endpoint(self, url: str, name: str = "", user: str = "", language: str = "") -> Json:
+        await self._amend_directory(self._runtime.post.directory.follow_config, True)  # Whoever is not there has left.
         await self._check_unregistered(user or name)
         return {"name": await self._edit(lambda editor: editor.add_endpoint(name, url, user, language))}
 
     async def do_change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> None:
+        await self._amend_directory(bool)
         await self._check_unregistered(user)
-        await self._edit(lambda editor: editor.change_endpoint(name, new_name, user, url))
+        keys = {known.section: known.id for known in self._runtime.post.people.values()}
+        before, after = await self._edit(lambda editor: editor.change_endpoint(name, new_name, user, url))
+        if before in keys and after in self._runtime.config.roster:
+            directory = self._runtime.post.directory
+            await self._amend_directory(directory.rename, keys[before], self._runtime.config.roster[after])
 
     async def do_remove_endpoint(self, name: str) -> None:
         """An agent that has named itself is forgotten the same way, or it would count as a peer for ever."""
+        post = self._runtime.post
         is_endpoint = any(fold(endpoint.name) == fold(name) for endpoint in self._runtime.config.all(Endpoint))
         if await self._is_registered(name) and not is_endpoint:
-            await self._runtime.post.run(self._runtime.post.unregister, name)
+            await post.run_as(unquoted(name), post.directory.remove)
         else:
             await self._edit(lambda editor: editor.remove_endpoint(name))
+            await self._amend_directory(post.directory.follow_config, True)
 
     async def do_test_endpoint(self, name: str) -> Json:
         """Through the link's own socket, or its own next dial: never a second socket."""
@@ -10340,12 +11163,13 @@ class McpExchange(Exchange):
             self._send(status, json_bytes({"jsonrpc": "2.0", "id": as_dict(message).get("id"), "error": refused.error}))
             return
         outbox: queue.SimpleQueue[bytes] = queue.SimpleQueue()
-        conversation = asyncio.run_coroutine_threadsafe(
-            self._converse(agent, message, era, outbox.put), self._panel.loop
-        )
+        written: concurrent.futures.Future[bool] = concurrent.futures.Future()
+        talk = self._converse(agent, message, era, outbox.put, lambda: asyncio.wrap_future(written))
+        conversation, is_written = asyncio.run_coroutine_threadsafe(talk, self._panel.loop), False
         try:
-            self._relay(outbox, era)
+            is_written = self._relay(outbox, era)
         finally:
+            written.set_result(is_written)
             conversation.cancel()
 
     def _check_mcp(self, message: Any) -> Era:
@@ -10375,9 +11199,19 @@ class McpExchange(Exchange):
                 raise RpcError(HEADER_MISMATCH, f"{name} is missing or differs from the body")
         return era
 
-    async def _converse(self, agent: Agent, message: Json, era: Era, send: Callable[[bytes], None]) -> None:
+    async def _converse(
+        self,
+        agent: Agent,
+        message: Json,
+        era: Era,
+        send: Callable[[bytes], None],
+        confirm: Callable[[], Awaitable[bool]],
+    ) -> None:
         """Run one message through a session, and end with an empty message when nothing more will come."""
-        session, others = Session(self._panel.bridge, agent, AGENT, send, can_notify=False), self._panel.sessions
+        session, others = (
+            Session(self._panel.bridge, agent, AGENT, send, confirm, can_notify=False),
+            self._panel.sessions,
+        )
         if message.get("method") == CANCEL:
             wanted = as_dict(message.get("params")).get("requestId")
             owners = [other for other in others if other.member.section == agent.section and other.runs(wanted)]
@@ -10394,29 +11228,30 @@ class McpExchange(Exchange):
                 session.cancel(message.get("id"))
             session.close()
 
-    def _relay(self, outbox: "queue.SimpleQueue[bytes]", era: Era) -> None:
-        """Answer with JSON or, if a notification comes first, with a stream of events."""
+    def _relay(self, outbox: "queue.SimpleQueue[bytes]", era: Era) -> bool:
+        """Answer with JSON or, if a notification comes first, with a stream of events. False if they have hung up."""
         streaming = False
         while True:
             try:
                 data = outbox.get(timeout=0.05)
             except queue.Empty:
                 if self._has_hung_up():
-                    return
+                    return False
                 continue
+            was_there = not self._has_hung_up()
             message = as_dict(json_or(data))
             is_last = "method" not in message
             if is_last and not streaming:
                 is_unknown = era.repeats_in_headers and as_dict(message.get("error")).get("code") == METHOD_NOT_FOUND
                 self._send(404 if is_unknown else 200 if data else 202, data)
-                return
+                return was_there
             if not streaming:
                 self._send(200, None, "text/event-stream")
                 streaming = True
             if data:
                 self._http.wfile.write(b"event: message\ndata: %b\n\n" % data)
             if is_last:
-                return
+                return was_there
 
 
 PAGE = """<!doctype html>
@@ -11076,7 +11911,12 @@ def list_endpoints(home: str) -> int:
 )
 def remove_endpoint(home: str, name: str) -> None:
     act(home, "remove_endpoint", {"name": name})
-    print(tr(f"Removed {name}.", f"已删除 {name}。"))
+    print(
+        tr(
+            f"Removed {name}. Its mail, notes and reminders are kept in data/post, and go to no new user.",
+            f"已删除 {name}。它的消息、笔记和提醒保留在 data/post 里，不会交给新用户。",
+        )
+    )
 
 
 @verb("user", "NAME NEW", "Rename an endpoint's user; the mail is kept", "修改接入点的用户名，消息会保留")
@@ -11222,8 +12062,8 @@ def try_tool(home: str, tool: str, *words: str, json_: bool = False, as_: str = 
 )
 def serve_agent(home: str, *, as_: Optional[str] = None, tools: str = "") -> None:
     config, user = load_config(home), "" if as_ is None else check_user(as_)
-    for section, (name, _) in config.roster.items():
-        if fold(name) == fold(user) and section.startswith("endpoint"):
+    for section, known in config.roster.items():
+        if fold(known.name) == fold(user) and section.startswith("endpoint"):
             raise name_taken(user, section)
     globs = [glob.lower() for glob in config.member(user, split_words(tools)).tools if glob not in BUILTINS]
     stems = [re.split(r"[*?\[]", re.sub(f"^(tool:)?({RENAMED})?", "", glob))[0] for glob in globs if glob[0] != "-"]
@@ -11328,10 +12168,8 @@ class Doctor:
             )
         try:
             check_writable(config.data)
-            kept = ", ".join(name for name in os.listdir(config.data) if ".corrupt-" in name)
-            self._say(
-                "data", warning=kept and Text(f"Corrupt files were set aside: {kept}", f"有损坏的文件被另存：{kept}")
-            )
+            is_short = reserves_left(config.data) < 2
+            self._say("data", warning=is_short and Text("The disk is nearly full.", "磁盘快满了。"))
         except OSError as error:
             self._say(
                 "data",
@@ -11488,7 +12326,13 @@ class Doctor:
             )
             self._say(tr("tools of ", "工具列表 ") + user, fine=used)
         try:
-            ask("mail", {})
+            found = ask("check_store", {})
+            self._say(tr("mail", "消息"), found["fault"])
+            for name in found["damaged"]:
+                self._say(
+                    f"data/post/damaged/{name}",
+                    warning=Text("It is damaged, and was set aside.", "文件已损坏，已另存。"),
+                )
         except (Fault, OSError) as error:
             self._say(tr("mail", "消息"), as_fault(error))
         if self._online:

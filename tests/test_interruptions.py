@@ -9,8 +9,8 @@ from support.post import agents, ask, give, outcome, script, send, start_speaker
 
 
 @contextlib.contextmanager
-def journal_held(home):
-    with open(home.path / "data/post.jsonl.lock") as lock:
+def store_held(home):
+    with open(home.path / "data/post/lock") as lock:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
 
@@ -39,8 +39,8 @@ def test_a_call_cancelled_while_its_upstream_starts_never_runs(home):
 
 def test_a_hook_fires_for_a_send_that_was_cancelled_too_late(home, cloud):
     (ann,) = start_speakers(home, cloud, "ann", config="[agent codex]\non_message = touch fired")
-    send(ann, "admin", "makes the journal")
-    with journal_held(home):
+    send(ann, "admin", "makes the store")
+    with store_held(home):
         sending = ann.begin_call("send_message", {"to": "codex", "content": "late"})
         ann.ping()
         ann.notify("notifications/cancelled", {"requestId": sending})
@@ -49,26 +49,26 @@ def test_a_hook_fires_for_a_send_that_was_cancelled_too_late(home, cloud):
     assert unread(agents(home, "codex")[0]) == ["late"]
 
 
-def test_a_config_change_does_not_wait_for_a_busy_journal(home, cloud):
+def test_a_config_change_does_not_wait_for_a_busy_store(home, cloud):
     ann, _ = start_speakers(home, cloud, "ann", "bob")
-    send(ann, "bob", "makes the journal")
-    with journal_held(home):
+    send(ann, "bob", "makes the store")
+    with store_held(home):
         began = time.monotonic()
         home.cli("disable", "files")
-        assert time.monotonic() - began < 8  # The journal's patience is 10 s.
+        assert time.monotonic() - began < 8  # The store's patience is 10 s.
     assert "read_file" not in cloud.wait_link("ann", after=ann).tools()
 
 
-def test_a_workers_result_outlasts_a_journal_that_cannot_be_written(home, cloud):
+def test_a_workers_result_outlasts_a_store_that_cannot_be_written(home, cloud):
     source = "import os, time\nopen('started', 'w')\nwhile not os.path.exists('go'): time.sleep(0.02)\nprint('done')"
     config = f"[bridge]\nretry_min = 0.05\n[agent w]\nworker = {script(home, 'w.py', source)}\naccept_from = boss"
     start_speakers(home, cloud, "ann", config=config, expect=["boss"])
     (boss,) = agents(home, "boss")
     task = give(boss, "w", "work")
     wait_for((home.path / "started").exists)
-    lock = home.path / "data/post.jsonl.lock"
+    lock = home.path / "data/post/lock"
     lock.unlink()
-    lock.mkdir()  # Now no one can open the journal.
+    lock.mkdir()  # Now no one can open the store.
     home.write("go", "")
     home.bridge.wait_output(f"{task} completed")
     lock.rmdir()
@@ -94,7 +94,7 @@ def test_the_panel_moves_to_another_port(home):
     assert fetch(f"http://127.0.0.1:{second}/api/status").json() == {"endpoints": 0, "connected": 0}
 
 
-def test_a_journal_from_a_newer_release_stops_only_the_mail(home):
+def test_data_from_a_newer_release_stops_only_the_mail(home):
     journal = home.write("data/post.jsonl", '{"format":99}\n')
     assert "= 2" in home.cli("call", "calculate", "expression=1+1").out
     assert "newer release" in home.cli("call", "read_messages", ok=False).err
