@@ -5505,7 +5505,8 @@ class Folder:
 
     def entries(self, mark: str = "") -> Iterator[Entry]:
         """All of them, or those with a part that starts with `mark`."""
-        return (Entry.of(name) for name in self.names[:] if "." + mark in name)
+        mark = "." + mark
+        return (Entry.of(name) for name in self.names[:] if mark in name)
 
     def find(self, key: str) -> Optional[Entry]:
         return next((entry for entry in self.entries(key) if entry.id == key), None)
@@ -5568,6 +5569,7 @@ class Store:
         self._recover_at = 0.0
         self._unfinished: Optional[OSError] = None  # What stopped a plan. Nothing else is changed until that is done.
         self._is_marked = False  # Older releases have been told to keep out.
+        self._is_announced = False  # Since the lock was taken.
         self._number = 0
 
     def path(self, name: str) -> str:
@@ -5587,7 +5589,7 @@ class Store:
             raise busy(self.root)
         try:
             with contextlib.closing(FileLock(self._lock_path, patience)) as self._lock:
-                is_changed = self._lock.stamp() != self.stamp
+                is_changed, self._is_announced = self._lock.stamp() != self.stamp, False
                 if is_changed:
                     self._catch_up()
                 yield is_changed
@@ -5704,8 +5706,9 @@ class Store:
             raise self._unfinished
         if is_numbered:
             self._lock.write(b"%*d" % (self.LOCK_BYTES, self._number))
-        self._lock.resize(self.LOCK_BYTES + (self._lock.stamp()[1] + 1) % 4000)
-        self.stamp = self._lock.stamp()
+        if is_numbered or not self._is_announced:
+            self._lock.resize(self.LOCK_BYTES + (self._lock.stamp()[1] + 1) % 4000)
+            self.stamp, self._is_announced = self.stamp and self._lock.stamp(), True
 
     def commit(self, steps: Sequence[Step], together: bool = True) -> None:
         """Have a change on disk: whole or not at all, unless it is one that may stop after any step."""
@@ -6166,7 +6169,7 @@ class Mail:
         """The oldest read messages that must go, for one more of so many bytes. None if that would not be enough."""
         box, settings = self._store.folder(box_of(user)), self._directory.config.bridge
         count, size, spent = len(box.names) + bool(coming), box.size + coming, []
-        for entry in box.entries():
+        for entry in map(Entry.of, box.names):
             if count <= settings.mailbox_size and size <= settings.mailbox_bytes:
                 break
             if not entry.state.startswith(UNREAD):
@@ -6230,13 +6233,15 @@ class Mail:
         self.post(letter, reached)
         return letter["id"], reached, [user for user in users if user not in reached]
 
-    def sent_by(self, sender: User) -> List[Tuple[str, Entry]]:
-        sent = [(folder, entry) for folder, entry in self.everywhere(sender.id) if entry.owner == sender.id]
-        return sorted(sent, key=lambda pair: pair[1].number)
+    def sent_by(self, sender: User) -> List[Tuple[str, str]]:
+        """The folder and name of each copy, in order."""
+        sent = [(folder, entry.name()) for folder, entry in self.everywhere(sender.id) if entry.owner == sender.id]
+        return sorted(sent, key=operator.itemgetter(1))
 
     def recall(self, sender: User, key: str, to: str, words: str) -> bool:
         """Take back a message; with no id, the last one that fits. Gives whether someone had read it."""
-        sent = [(folder, entry) for folder, entry in self.sent_by(sender) if entry.tag in ("message", "reminder")]
+        sent = [(folder, Entry.of(name)) for folder, name in self.sent_by(sender) if key in name]
+        sent = [(folder, entry) for folder, entry in sent if entry.tag in ("message", "reminder")]
         if not key:
             boxes = [box_of(user) for user in self._directory.recipients(sender, to)] if to else []
             sent = [(folder, entry) for folder, entry in sent if folder in boxes or not to]
@@ -6315,8 +6320,8 @@ class Inboxes:
     def _mark(self, user: User, states: Dict[str, str]) -> None:
         box = self._store.folder(box_of(user))
         states = {**{key: state for (owner, key), state in self._unsaved.items() if owner == user.id}, **states}
-        entries = [entry for entry in box.entries() if entry.id in states] if len(states) > 9 else map(box.find, states)
-        steps = [restate(box.path, e, states[e.id]) for e in entries if e and e.state not in (RECALLED, states[e.id])]
+        entries = [Entry.of(name) for name in box.names if name.split(".", 2)[1] in states] if states else []
+        steps = [restate(box.path, e, states[e.id]) for e in entries if e.state not in (RECALLED, states[e.id])]
         is_saved = self._store.tidy(steps)
         for key, state in states.items():
             self._unsaved[user.id, key] = state
@@ -6340,41 +6345,46 @@ class Inboxes:
             user, {key: state.replace(TAKEN, UNREAD) for key, state in states.items() if state.startswith(TAKEN)}
         )
 
-    def _entries(self, user: User, query: MailQuery, unread_only: bool) -> List[Entry]:
+    def _select(self, user: User, query: MailQuery, unread_only: bool) -> List[str]:
+        """The names of the messages that are meant. Names, since there may be thousands, and few will be opened."""
         box = self._store.folder(box_of(user))
         lock = self._lock_reader(user) if any(box.entries(TAKEN)) else None
         if lock:
             with lock:
                 self._restore(user)
-        entries = list(box.entries(UNREAD if unread_only and not self._unsaved else ""))
-        if unread_only:
-            entries = [entry for entry in entries if self._state(user, entry).startswith(UNREAD)]
+        names = box.names[:]
+        if unread_only and self._unsaved:
+            names = [name for name in names if self._state(user, Entry.of(name)).startswith(UNREAD)]
+        elif unread_only:
+            names = [name for name in names if "." + UNREAD in name]
         if query.sender and fold(query.sender) != fold(user.name):
             senders = {sender.id for sender in self._directory.recipients(user, query.sender)}
-            entries = [entry for entry in entries if entry.owner in senders]
+            names = [name for name in names if Entry.of(name).owner in senders]
         if query.conversation:
-            entries = [
-                e for e, row in self._store.rows(box.path, entries) if row.get("conversation_id") == query.conversation
-            ]
-        return entries
+            rows = self._store.rows(box.path, map(Entry.of, names))
+            names = [entry.name() for entry, row in rows if row.get("conversation_id") == query.conversation]
+        return names
 
     def has_unread(self, user: User, query: MailQuery) -> bool:
-        return bool(self._entries(user, query, True))
+        return bool(self._select(user, query, True))
 
     def position(self, user: User, query: MailQuery) -> Tuple[int, int]:
-        return len(self._entries(user, query, True)), len(self._entries(user, query, False))
+        return len(self._select(user, query, True)), len(self._select(user, query, False))
 
     def reset(self, user: User, query: MailQuery) -> int:
-        entries = [entry for entry in self._entries(user, query, False) if entry.state != RECALLED]
+        entries = [entry for entry in map(Entry.of, self._select(user, query, False)) if entry.state != RECALLED]
         self._store.commit([restate(box_of(user), entry, UNREAD) for entry in entries if entry.state != UNREAD], False)
         self._unsaved = {key: state for key, state in self._unsaved.items() if key[0] != user.id}
         return len(entries)
 
     def listing(self, user: User, query: MailQuery, outbox: bool) -> Tuple[List[Json], int]:
         """The newest messages of a box, oldest first and left unmarked, and how many there are in all."""
-        found = self._mail.sent_by(user) if outbox else [(box_of(user), e) for e in self._entries(user, query, False)]
+        found = (
+            self._mail.sent_by(user) if outbox else [(box_of(user), name) for name in self._select(user, query, False)]
+        )
         views, room, total = [], MAX_LISTED_BYTES, len(found)
-        for folder, entry in reversed(found[-query.limit :]):
+        for folder, name in reversed(found[-query.limit :]):
+            entry = Entry.of(name)
             room -= entry.size
             if room < 0:
                 break
@@ -6385,20 +6395,21 @@ class Inboxes:
 
     def take(self, user: User, query: MailQuery) -> Optional[Handout]:
         """What the query asks for and has room for; a longer message in parts. None while an earlier answer is out."""
-        unread = self._entries(user, query, True)
+        unread = self._select(user, query, True)
         lock = self._lock_reader(user) if self._store.folder(box_of(user)).names else contextlib.ExitStack()
         if lock is None:
             return None
         with lock:
-            context = [] if query.unread_only else sorted(set(self._entries(user, query, False)) - set(unread))[::-1]
-            shown = dict(self._as_many_as_fit(user, (unread + context)[: query.limit], query))
-            taken = {entry.id: self._state(user, entry).replace(UNREAD, TAKEN) for entry in unread if entry in shown}
-            states = {entry.id: shown[entry][1] for entry in unread if entry in shown}
-            undamaged = set(self._store.folder(box_of(user)).names)
-            left = sum(entry.name() in undamaged and states.get(entry.id) != READ for entry in unread)
-            self._mark(user, taken)
+            others = () if query.unread_only else set(self._select(user, query, False)).difference(unread)
+            wanted = [Entry.of(name) for name in (unread + sorted(others, reverse=True))[: query.limit]]
+            shown = dict(self._as_many_as_fit(user, wanted, query))
+            news = [entry for entry in wanted[: len(unread)] if entry in shown]
+            states = {entry.id: shown[entry][1] for entry in news}
+            undamaged = set(unread).intersection(self._store.folder(box_of(user)).names)
+            left = len(undamaged) - list(states.values()).count(READ)
+            self._mark(user, {entry.id: self._state(user, entry).replace(UNREAD, TAKEN) for entry in news})
             if unread and not (query.sender or query.conversation):  # The answer itself says whether there is more.
-                self._told[user.id] = unread[-1].number, time.monotonic()
+                self._told[user.id] = Entry.of(unread[-1]).number, time.monotonic()
             messages = [shown[entry][0] for entry in sorted(shown)]
             return Handout(user, messages, left, states, lock.pop_all() if states else lock)
 
@@ -6444,16 +6455,17 @@ class Inboxes:
 
     def notice(self, user: User, is_heard: bool) -> str:
         """One line about unread mail, if some is new or it is time to say so again. An unheard line is not used up."""
-        unread, now = self._entries(user, MailQuery(), True), time.monotonic()
-        up_to, told_at = self._told.get(user.id, (0, -math.inf))
-        is_due = unread and (unread[-1].number > up_to or now >= told_at + self.NOTICE_SECONDS)
-        if is_due and is_heard:
-            self._told[user.id] = up_to, told_at = unread[-1].number, now
-        if is_heard or not is_due:
-            self._mail.quiet[user.id] = told_at + self.NOTICE_SECONDS if unread else math.inf
-        if not is_due:
+        unread, now = self._select(user, MailQuery(), True), time.monotonic()
+        if not unread:
+            self._mail.quiet[user.id] = math.inf
             return ""
-        count, sender = len(unread), clip(self._directory.by_id(unread[-1].owner).name, 20)
+        latest, (up_to, told_at) = Entry.of(unread[-1]), self._told.get(user.id, (0, -math.inf))
+        if latest.number <= up_to and now < told_at + self.NOTICE_SECONDS:
+            self._mail.quiet[user.id] = told_at + self.NOTICE_SECONDS
+            return ""
+        if is_heard:
+            self._told[user.id], self._mail.quiet[user.id] = (latest.number, now), now + self.NOTICE_SECONDS
+        count, sender = len(unread), clip(self._directory.by_id(latest.owner).name, 20)
         return tr(
             f"[You have {count} unread message(s), the latest from {sender}. Call read_messages.]",
             f"[你有 {count} 条未读消息，最新一条来自{sender}。请调用 read_messages。]",

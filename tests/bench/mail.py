@@ -1,6 +1,7 @@
 """What a durable send costs, and how that grows with the mailbox."""
 
 import contextlib
+import itertools
 import os
 import re
 import time
@@ -13,6 +14,7 @@ from .report import Table, check, progress
 
 SIZES = (50, 5000)
 BATCH = 25
+NAMES = itertools.count()
 RECORD = b"x" * 199 + b"\n"
 
 
@@ -57,13 +59,33 @@ class Mailbox:
         return took + (time.perf_counter() - start) * 1000
 
 
-def append_and_sync(file):
-    file.write(RECORD)
-    os.fsync(file.fileno())
+def write_durably(folder):
+    """The least that one new file costs: write, fsync, rename, and fsync of its folder."""
+    with open(folder / "draft", "xb", buffering=0) as file:
+        file.write(RECORD)
+        os.fsync(file.fileno())
+    os.rename(folder / "draft", folder / str(next(NAMES)))
+    descriptor = os.open(folder, os.O_RDONLY)
+    os.fsync(descriptor)
+    os.close(descriptor)
+
+
+def memory_of_full_mailboxes(options, count, text):
+    """Megabytes that a bridge gains from filling a mailbox and reading it, once a few messages have warmed it up."""
+    with running(options, users=("alice", "bob"), mailbox_size=count, mailbox_bytes=1 << 30) as (bridge, endpoint):
+        links = endpoint.accept_users(2, "send_message")
+
+        def fill(messages):
+            for _ in range(messages):
+                links["alice"].call("send_message", to="bob", content=text)
+            links["bob"].call("read_messages")
+            return bridge.resident_mb()
+
+        before = fill(5)
+        return fill(count - 5) - before
 
 
 def run(options):
-    # A full run sends more than the larger mailbox holds, so that the means include any periodic rewrite of it.
     batches = (500 if options.quick else 6000) // BATCH
     with contextlib.ExitStack() as stack:
         boxes = []
@@ -75,22 +97,26 @@ def run(options):
             box.forget()
             boxes.insert(0, box)
         small, large = boxes
-        bare = stack.enter_context(open(small.bridge.home / "bare", "ab", buffering=0))
+        bare = small.bridge.home / "bare"
+        bare.mkdir()
         syncs, empties = [], []
         for _ in range(batches):
-            syncs += [milliseconds(append_and_sync, bare) for _ in range(BATCH)]
+            syncs += [milliseconds(write_durably, bare) for _ in range(BATCH)]
             empties += [milliseconds(small.alice.call, "url_encode", text="a") for _ in range(BATCH)]
             small.send_batch()
             large.send_batch()
         wake_up = max(small.wake_up() for _ in range(5))
 
     table = Table("A durable send")
-    table.row("Bare append and fsync, ms", median(syncs))
+    table.row("Bare write, fsync, rename and folder fsync, ms", median(syncs))
     table.row("Empty call, ms", median(empties))
     for size, box in zip(SIZES, boxes, strict=True):
         limit = 2 * (median(syncs) + median(empties))
         table.judge(f"send_message, mailbox of {size:,}, ms", median(box.times), "<=", limit, "2x their sum")
     table.judge("From a send to a waiting reader, worst of 5, ms", wake_up, "<", 300)
+    for count, length in ((5000, 20), (500, 100_000)):
+        gained = memory_of_full_mailboxes(options, count, "x" * length)
+        table.judge(f"Resident gained by {count:,} messages of {length:,} characters, MB", gained, "<", 2)
     yield table
 
     table = Table("Growth with the mailbox", ["For each send", *(f"Mailbox of {size:,}" for size in SIZES), "Ratio"])
