@@ -475,8 +475,11 @@ def readable(text: str) -> str:
 SECRET_NAME = re.compile(
     r"token(?!s|iz)|keys?(?![a-z])|secret|passw|(pass|_pwd|_pat)$|credential|cookie|authorization|signature", re.I
 )
-RANDOM_LOOKING = re.compile(r"^private_|(?=[A-Z]*[a-z\d])(?=[a-z]*[A-Z\d])[A-Za-z\d]{16}|[\da-f]{8}-[\da-f]{4}-")
-FILE_NAME = re.compile(r"(~|\.{0,2}|[A-Za-z]:)[/\\].*\.\w{2,5}")
+RANDOM_LOOKING = re.compile(
+    r"^private_|[\da-f]{8}-[\da-f]{4}-"
+    r"|(?=[A-Za-z\d]{16})(?=\d*[A-Za-z])[A-Za-z\d]{0,40}?(\d[A-Za-z]|[a-z][A-Z]{2}|\d{6})"  # Not WordsRunTogether.
+)
+FILE_NAME = re.compile(r"(~|\.{0,2}|[A-Za-z]:)[/\\].*[._]\w*")
 MIN_PRIVATE = 6  # Characters. Striking out anything shorter would garble even a diagnostic.
 # A secret that cannot occur by chance: one of 16 characters, or of 12 if it is neither a word nor a number.
 CREDENTIAL = re.compile(r".{16}|(?![A-Za-z]*$|\d*$).{12}", re.S)
@@ -503,20 +506,27 @@ class Secrets:
         is_named = bool(SECRET_NAME.search(name)) and not FILE_NAME.fullmatch(value)
         for url in re.findall(r"\w+://\S+", value[:MAX_SECRET]):
             self._add_url(url)
-        if "://" not in value and (is_named or is_private):
+        for token in re.findall(r"Bearer ([\w.~+/=-]+)", value[:MAX_SECRET]):
+            self.add(token, is_secret=True)
+        if re.match(r"[\w+:]+://", value):
+            self.add(value if is_private and re.match(r"[^/]*//[^/]*/.", value) else "", is_secret=False)
+        elif is_named or is_private:
             is_random = not re.search(r"^[/~.]|\s\S+\s", value) and RANDOM_LOOKING.search(value[:MAX_SECRET])
-            self.add(value, is_named or bool(is_random))
+            is_id = name.lower().endswith("_id")  # Results must still be able to name it.
+            is_secret = is_named or bool(is_random and not is_id)
+            self.add(value, is_secret)
             # "Bearer abc" is also known as "abc", and "a=1; b=2" by each of its values.
             for part in re.findall(r"(?:^[A-Za-z]+ |\w=)([^\s;]+)(?=;|$)", value[:MAX_SECRET]):
-                self.add(part, is_named or bool(is_random))
+                self.add(part, is_secret)
 
     def _add_url(self, url: str) -> None:
         with contextlib.suppress(ValueError):
             parts = urlsplit(url)
-            found = {parts.password or "": True}
+            login = parts.username or ""  # A token may stand in its place.
+            found = {parts.password or (login if RANDOM_LOOKING.search(login) else ""): True}
             for step in parts.path.split("/") if parts.scheme != "file" else ():
                 if re.search(r"^private_|.{20}|^(?=.*\d).{8}", step):
-                    found[step] = bool(RANDOM_LOOKING.search(step) or re.search(r"\d{4}$", step))
+                    found[step] = bool(RANDOM_LOOKING.search(step) or re.search(r"(?!19|20)\d{4}$", step))
             for name, _, value in (pair.partition("=") for pair in parts.query.split("&")):
                 if SECRET_NAME.search(name) or CREDENTIAL.match(value):
                     found[value] = bool(SECRET_NAME.search(name) or RANDOM_LOOKING.search(value))
@@ -868,7 +878,29 @@ class Rate:
 
 
 def private(path: str, flags: int) -> int:
-    return os.open(path, flags, 0o600)
+    fd = os.open(path, flags, 0o600)
+    if flags & os.O_CREAT:
+        take_folders_owner(path)
+    return fd
+
+
+def take_folders_owner(path: str) -> None:
+    """What one command under sudo makes must not lock out the user whom the bridge runs as."""
+    if sys.platform != "win32" and os.geteuid() == 0:
+        with contextlib.suppress(OSError):
+            folder = os.stat(os.path.dirname(path))
+            if folder.st_uid:
+                os.lchown(path, folder.st_uid, folder.st_gid)
+
+
+def make_folder(path: str) -> None:
+    """And those above it. Only their owner can enter them."""
+    if not os.path.isdir(path):
+        if os.path.dirname(path) != path:
+            make_folder(os.path.dirname(path))
+        with contextlib.suppress(FileExistsError):
+            os.mkdir(path, 0o700)
+        take_folders_owner(path)
 
 
 def write_unbuffered(stream: TextIO, text: str) -> None:
@@ -1198,10 +1230,7 @@ class FileLock:
         try:
             self._fd = private(path, flags)
         except FileNotFoundError:
-            os.makedirs(
-                os.path.dirname(os.path.dirname(path)), 0o700, exist_ok=True
-            )  # The mode is only the last one's.
-            os.makedirs(os.path.dirname(path), 0o700, exist_ok=True)
+            make_folder(os.path.dirname(path))
             self._fd = private(path, flags)
         except OSError as error:
             if error.errno != errno.EROFS or not os.path.exists(path):
@@ -1260,6 +1289,7 @@ def write_atomically(path: str, parts: Iterable[bytes], mode: Optional[int] = 0o
     draft = os.path.join(folder, random_id(name[:50] + ".tmp-", 4))
     try:
         with open(draft, "xb", opener=lambda path, flags: os.open(path, flags, mode or 0o666)) as file:
+            take_folders_owner(draft)
             if sys.platform != "win32":
                 with contextlib.suppress(OSError):  # No earlier file, or not ours to give away.
                     earlier = os.stat(path)
@@ -1285,7 +1315,7 @@ def is_readable(sock: socket.socket) -> bool:
 
 
 def check_writable(folder: str) -> None:
-    os.makedirs(folder, 0o700, exist_ok=True)
+    make_folder(folder)
     probe = os.path.join(folder, random_id(".probe-"))
     write_atomically(probe, [b"probe"])
     os.unlink(probe)
@@ -1515,6 +1545,10 @@ ADMIN = "admin"  # The owner, at the panel or the command line.
 HOOKS = ("on_message", "webhook")
 EVERYONE = ("all", "everyone", "所有人", "大家", "全部")
 MIN_MESSAGE_BYTES = 4 * KB  # Room for the tools that are always listed.
+TRUTHS = {
+    **dict.fromkeys("true yes on 1 是 开".split(), True),
+    **dict.fromkeys("false no off 0 否 不 关".split(), False),
+}
 QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w-]*)\}")
@@ -1738,6 +1772,7 @@ def split_command(text: str) -> List[str]:
 
 
 def split_words(text: str, separators: str = r"[,，、\s]") -> Words:
+    text = re.sub(r"(?<![^\s,，、])[-－–—]\s*", "-", text)  # A removal, however its minus was typed.
     return tuple(unquoted(word) for word in re.split(separators, text) if word.strip())
 
 
@@ -1785,15 +1820,15 @@ class Ini:
     def _parse(self) -> None:
         self.places: Dict[str, Dict[str, int]] = {}  # Line numbers by section and key; the header's key is "".
         self.faults = encoding_faults("bridge.ini", self.text())  # Lines that cannot be read.
-        self.spoiled: Dict[str, List[Tuple[str, str]]] = collections.defaultdict(
-            list
-        )  # Their keys and values, at best.
+        # The keys and values of those lines, at best.
+        self.spoiled: Dict[str, List[Tuple[str, str]]] = collections.defaultdict(list)
         self._headers: Dict[int, str] = {}  # A section may have several, as when a snippet is pasted at the end.
+        self._lacks_header = False  # The lines at hand are another section's, whose header has been lost.
         section, tidy = "", []
-        for number, line in enumerate(
-            map(str.strip, self.lines), 1
-        ):  # Indentation means nothing: no value spans lines.
-            if line.startswith(("[", "【")):
+        stripped = map(str.strip, self.lines)  # Indentation means nothing: no value spans lines.
+        for number, line in enumerate(stripped, 1):
+            if re.match(r"[\[【]|[^#;=:＝：]*[\]】]$", line):
+                self._lacks_header = False
                 section = self._headers[number] = self._read_header(number, line)
                 self.places.setdefault(section, {"": number})
                 tidy.append(f"[{section}]")
@@ -1826,7 +1861,8 @@ class Ini:
             self._report(
                 number, Text(f"{name} repeats line {first}. Delete one.", f"{name} 与第 {first} 行重复，请删掉一行。")
             )
-        elif NOT_UTF8 not in line:
+            self._lacks_header |= key in ("url", "command", "token", "worker")
+        elif NOT_UTF8 not in line and not self._lacks_header:
             return True
         self.spoiled[section].append((key, "".join(value)))
         return False
@@ -1982,6 +2018,7 @@ class User(NamedTuple):
     label: str = ""
     hooks: Words = ()
     address: str = ""  # A digest of an endpoint's token, by which it is known when both its names have changed.
+    keys: str = ""  # One of an agent's settings, for the same.
 
 
 class Variables(NamedTuple):
@@ -2005,6 +2042,7 @@ class Config:
     roster: Dict[str, User]  # By section. One that is out of force may still have a mailbox.
     # The endpoints that variables stand for. None if the file has its own, and variables do not count.
     implied: Optional[Dict[str, Table]]
+    written_urls: FrozenSet[str]  # Those that have had a section since we started. No variable brings one back.
 
     @property
     def data(self) -> str:
@@ -2068,7 +2106,14 @@ def read_config(home: str, earlier: Optional[Config] = None, ini: Optional[Ini] 
     ini = ini or Ini(read_config_file(home, "bridge.ini"))
     if ini.faults and not earlier:
         raise ini.faults[0]
-    return ConfigReader(ini, read_config_file(home, ".env"), dict(os.environ), earlier).read(home)
+    try:
+        dotenv = read_config_file(home, ".env")
+    except (PermissionError, IsADirectoryError, Fault) as error:  # These last, and must not keep a permission alive.
+        if not earlier:
+            raise
+        dotenv = ""
+        ini.faults.append(ConfigFault(place_in(".env", 0), as_fault(error).text))
+    return ConfigReader(ini, dotenv, dict(os.environ), earlier).read(home)
 
 
 def load_config(home: str) -> Config:
@@ -2098,6 +2143,8 @@ def read_value(field: "dataclasses.Field[Any]", text: str) -> Any:
             if low <= float(text) <= high and (field.type is float or float(text).is_integer()):
                 return cast(Any, field.type)(float(text))
         raise Fault(f"must be a number from {low} to {high}.", f"必须是 {low} 到 {high} 之间的数字。")
+    if field.type == Words and re.search(r"(^|\s)[#;]", text):  # Each word of a comment would count.
+        raise Fault("cannot hold # or ;.", "不能含有 # 或 ;。")
     if field.name == "accept_from":
         return split_words(text, "[,，、]")  # Users' names may have spaces.
     words, choices = split_words(text) if field.type == Words else (text,), field.metadata.get("choices")
@@ -2177,6 +2224,7 @@ class ConfigReader:
         self._ini = ini
         self._variables = Variables(environment, values)
         self._earlier = earlier.sections if earlier else {}
+        self._written_urls = earlier.written_urls if earlier else frozenset()
         self._faults = [*faults, *ini.faults]
         self._secrets = Secrets()
         self._named_variables: Set[str] = set()
@@ -2200,16 +2248,20 @@ class ConfigReader:
         for section, member in drafts.items():
             is_waiting = "url" in self._faulty[section] and not self._faulty[section].keys() & {"", "user"}
             if isinstance(member, Member) and (section in sections or is_waiting):
-                hooks = tuple(kind for kind in HOOKS if self._written[section].get(kind))
-                member = sections.get(section, member)
-                address = getattr(member, "url", None)
-                address = section if address is None else address and digest(str(url_identity(address)), 12)
-                roster[section] = User("", member.user, section, "", hooks, address)
+                roster[section] = self._user_of(sections.get(section, member))
         names = (getattr(built, key, "") for built in drafts.values() for key in ("name", "user"))
         self._secrets.names = frozenset(name for name in names if name and not RANDOM_LOOKING.search(name))
         self._faults.sort(key=lambda fault: [int(line) for line in re.findall(r"^\S+ line (\d+)", fault.text.en)])
         named = frozenset(self._named_variables)
-        return Config(home, self._variables, sections, self._faults, self._secrets, named, roster, implied)
+        urls = self._written_urls | {getattr(built, "url", "") for built in sections.values() if implied is None}
+        return Config(home, self._variables, sections, self._faults, self._secrets, named, roster, implied, urls)
+
+    def _user_of(self, member: Member) -> User:
+        written = self._written[member.section]
+        user = User("", member.user, member.section, hooks=tuple(kind for kind in HOOKS if written.get(kind)))
+        if isinstance(member, Endpoint):
+            return user._replace(address=member.url and digest(str(url_identity(member.url)), 12))
+        return user._replace(address=member.section, keys=digest(str(sorted(written.items())), 12) if written else "")
 
     def _report(self, section: str, key: str, reason: Text, cause: Cause = Cause.OTHER) -> None:
         lines = self._ini.places.get(section, {})
@@ -2261,6 +2313,11 @@ class ConfigReader:
         known, (name, _, item) = keys_of(shape_of(section)) if section else {}, key.partition(".")
         if name.endswith("_proxy"):
             return Text("this belongs in .env.", "这一行应写在 .env 里。")
+        if (section, name) == ("bridge", "tools"):
+            for endpoint in (header for header in self._ini.sections if shape_of(header) is Endpoint):
+                if "tools" not in self._ini.sections[endpoint]:
+                    self._faulty[endpoint]["tools"].append(text)
+            return Text("this belongs under an [endpoint]. Move it there.", "这一行应写在 [endpoint] 下面。")
         # A line that was added at the end of the file has landed in whichever section was last.
         is_switch = text.lower() in configparser.RawConfigParser.BOOLEAN_STATES
         if name in keys_of(Settings) and name not in known and not is_switch:
@@ -2282,7 +2339,8 @@ class ConfigReader:
             self._written["upstream ha"] = {"url": "${HA_MCP_URL}"}
         if Endpoint in map(shape_of, self._written):
             return None
-        endpoints, seen = {}, {""}
+        mentioned = VARIABLE.findall(" ".join(keys.get("url", "") for keys in self._ini.sections.values()))
+        endpoints, seen = {}, {"", *self._written_urls, *map(self._variables.get, mentioned)}
         for name in sorted({*self._variables.environment, *self._variables.dotenv}):
             match = ENDPOINT_VARIABLE.fullmatch(name)
             if match and self._variables.get(name) not in seen:
@@ -2310,6 +2368,9 @@ class ConfigReader:
             self._report(section, key, reason)
             for blamed in [key.partition(".")[0]] if key else ["command", "url", "type"]:
                 faulty[blamed].append("")
+        for key, means_off in (("enable", False), ("disable", True)):  # As in: enable = no
+            if means_off in (TRUTHS.get(text.lower()) for text in faulty.get(key, ())):
+                faulty["enabled"].append("")
         for key, texts in faulty.items():
             if key in keys_of(shape):
                 self._fall_back(section, key, texts, values)
@@ -2393,9 +2454,8 @@ class ConfigReader:
                     self._secrets.add_setting(label, value, is_private=option in ("--header", "-H"))
             return
         text = self._expand(unquoted(text))
-        self._secrets.add_setting(
-            item if name != "describe" and name != "arg" else "", text, is_private=name == "header"
-        )
+        is_private = name == "header" or (name == "env" and bool(RANDOM_LOOKING.search(text[:MAX_SECRET])))
+        self._secrets.add_setting("" if name in ("describe", "arg") else item, text, is_private)
         if name == "token":
             self._secrets.add(text, is_secret=True)
         if field.type == Table:
@@ -2538,7 +2598,8 @@ class Editor:
         for key, belongs in (("enable", on and is_opt_in), ("disable", not on and not is_opt_in)):
             before = self.words(section, key, getattr(self.config.bridge, key) if endpoint else ())
             others = [word for word in before if word.lower() != group]
-            if belongs != (len(others) < len(before)):
+            would_grant = key == "disable" and not (on or belongs)
+            if belongs != (len(others) < len(before)) and not would_grant:
                 groups = ", ".join([*others, group] if belongs else others)
                 # An endpoint keeps even an empty key, which overrides the one in [bridge].
                 self.ini.update(section, {key: groups if groups or endpoint else None})
@@ -3608,10 +3669,6 @@ TYPES: Dict[str, Tuple[type, ...]] = {
     "array": (list,),
     "object": (dict,),
     "null": (type(None),),
-}
-TRUTHS = {
-    **dict.fromkeys("true yes on 1 是 开".split(), True),
-    **dict.fromkeys("false no off 0 否 不 关".split(), False),
 }
 NOTHING = ("", "null", "none")  # What models write for a number or a list that they do not mean to give.
 DUMMY_ARGUMENTS = ("random_string", "dummy")  # Some models cannot call a tool with no argument at all.
@@ -5720,6 +5777,8 @@ class Store:
         try:
             moves = [(self._draft(source) if isinstance(source, bytes) else source, to) for source, to in steps]
             if together and len(moves) > 1:
+                for _, target in moves:  # A plan that needed room could not be finished, and would stop all reading.
+                    self._made(os.path.dirname(target))
                 sync_folder(self._made("tmp"))
                 replace_file(self.path(self._draft(encode_row({"moves": moves}))), self.path("plan.json"))
             else:
@@ -5751,8 +5810,7 @@ class Store:
         path = self.path(folder)
         if not os.path.isdir(path):
             parent = self._made(os.path.dirname(folder)) if folder else self.data
-            with contextlib.suppress(FileExistsError):
-                os.mkdir(path, 0o700)
+            make_folder(path)
             sync_folder(parent)
         return path
 
@@ -6000,7 +6058,7 @@ class Directory:
     """Who there is, and which mailbox is whose. A user is written down once there is something to lose."""
 
     # What must agree for a record to be a user's, the surest first. A removed user is known only by the first two.
-    LIKENESSES = (("name", "section", "address"), ("name", "address"), ("section",), ("name",), ("address",))
+    LIKENESSES = "name,section,address name,address section,address name address section keys".split()
 
     def __init__(self, store: Store, config: Config, is_bridge: bool) -> None:
         self.config = config
@@ -6011,8 +6069,9 @@ class Directory:
         self.seat()
 
     def load(self) -> None:
-        keys = [name[:-5] for name in sorted(self._store.list("users")) if re.fullmatch(r"\w+\.json", name)]
-        records = {key: self._store.read(f"users/{key}.json") for key in keys}
+        read, names = self._store.read, "\n".join(self._store.list("users"))
+        keys = sorted(set(re.findall(r"^(\w+)(?:\.spare)?\.json$", names, re.M)))
+        records = {key: read(f"users/{key}.json") or read(f"users/{key}.spare.json") for key in keys}
         self._records = {key: record for key, record in records.items() if record}
         self.seat()
 
@@ -6024,7 +6083,7 @@ class Directory:
                 if record.get("implied") and not record.get("removed"):
                     roster.setdefault(record["section"], User("", record["name"], record["section"]))
         free, seated = dict(self._records), {}
-        for rank, likeness in enumerate(self.LIKENESSES):
+        for rank, likeness in enumerate(map(split_words, self.LIKENESSES)):
             traits = {
                 self._traits(record, likeness): key
                 for key, record in free.items()
@@ -6032,11 +6091,17 @@ class Directory:
             }
             for section, user in roster.items():
                 wanted = self._traits(user._asdict(), likeness)
-                if section not in seated and wanted[0] and traits.get(wanted) in free:
-                    seated[section] = user._replace(id=traits[wanted], label=free.pop(traits[wanted]).get("label", ""))
+                key = traits.get(wanted, "")
+                if section in seated or not wanted[0] or key not in free:
+                    continue
+                is_newcomer = likeness == ("section",) and user.address and free[key].get("address")  # Both differ.
+                if not is_newcomer:
+                    seated[section] = user._replace(id=key, label=free.pop(key).get("label", ""))
         people = {ADMIN: User(ADMIN, ADMIN)}
         for section, user in roster.items():
-            people.setdefault(fold(user.name), seated.get(section) or user._replace(id=self._new_id(section)))
+            people.setdefault(
+                fold(user.name), seated.get(section) or user._replace(id=self._new_id(section + user.name))
+            )
         for key, record in free.items():
             if not (record["section"] or record.get("removed")):
                 people.setdefault(fold(record["name"]), User(key, record["name"], label=record.get("label", "")))
@@ -6054,7 +6119,8 @@ class Directory:
     def _save(self, records: Dict[str, Json]) -> None:
         changed = {key: record for key, record in records.items() if key != ADMIN and record != self._records.get(key)}
         if changed:
-            self._store.commit([Step(encode_row(record), f"users/{key}.json") for key, record in changed.items()])
+            copies = itertools.product(changed, (".json", ".spare.json"))  # Losing one would lose a whole mailbox.
+            self._store.commit([Step(encode_row(changed[key]), f"users/{key}{ending}") for key, ending in copies])
             self._records.update(changed)
             self.seat()
 
@@ -6069,6 +6135,7 @@ class Directory:
             "section": user.section,
             "label": user.label,
             "address": address,
+            "keys": user.keys,
             "implied": bool(is_implied),
             "removed": False,
         }
@@ -6110,7 +6177,7 @@ class Directory:
         if not known and sum(not user.section for user in self.people.values()) > MAX_REGISTERED:
             raise Fault(f"There are already {MAX_REGISTERED} agents.", f"已经有 {MAX_REGISTERED} 个智能体了。")
         earlier = (key for key, record in self._records.items() if record["name"] == name and not record["section"])
-        user = known or User(next(earlier, None) or self._new_id(name), name)
+        user = known or User((trusted and next(earlier, "")) or self._new_id(name), name)
         user = user._replace(label=one_line(label, 100) or user.label)
         self._save({user.id: self._record_of(user)})
         return user
@@ -6179,6 +6246,8 @@ class Mail:
 
     def with_room(self, users: Sequence[User], letter: Json) -> List[User]:
         found = [user for user in users if self._excess(user, len(encode_row(letter))) is not None]
+        if len(encode_row(letter)) > self._directory.config.bridge.mailbox_bytes:
+            raise Fault("The message is larger than a whole mailbox. Shorten it.", "消息比整个信箱还大，请缩短。")
         if not found:
             names = some_names(users)
             raise Fault(f"The mailbox of {names} is full of unread mail.", f"{names} 的信箱已满，全是未读消息。")
@@ -6807,6 +6876,8 @@ class PostOffice:
             seen = self.store.stamp
             if await check():
                 return
+            if self.store.fault:  # Then each look tries a write again.
+                await asyncio.sleep(min(1, give_up - time.monotonic()))
             while seen == self.store.stamp and not self.is_stale() and time.monotonic() < give_up:
                 await self.changed.next(self.POLL_SECONDS)
 
@@ -6850,7 +6921,8 @@ class PostOffice:
         if self._followed is not config:
             self._followed = config
             with contextlib.suppress(OSError):  # Without it they are still known, by what has not changed.
-                directory.follow_config(self._is_owner and not config.faults)  # A typo may hide a section.
+                may_hide_section = any(fault.key in ("", "name", "user", "url") for fault in config.faults)
+                directory.follow_config(self._is_owner and not may_hide_section)
         guest = self.people.get(fold(self._guest))
         if self._guest and (guest is None or guest.section.startswith("endpoint")):  # The latter is refused.
             directory.register(self._guest, "", True)
@@ -9588,7 +9660,7 @@ def call_tool(session: "Session", name: str, arguments: Optional[Json] = None) -
     page=Arg(low=0),
 )
 async def get_result(session: "Session", id: str = "", page: int = 0) -> Json:
-    held = session.runtime.held.get(unquoted(id), session.member.section)
+    held = session.runtime.held.get(unquoted(id), session.member.user)
     if not await held.changed.until(lambda: held.is_ready, session.longest_wait) or session.gone:
         return text_result(held.running())
     return {**text_result(held.page(session.room, page)), "isError": held.failed}
@@ -10006,7 +10078,7 @@ class SpokenSession(Session):
         """Neither server passes on progress."""
 
     def _hold(self, request: Request) -> None:
-        held = self.runtime.held.add(self.member.section)
+        held = self.runtime.held.add(self.member.user)
         self._answer(request, held.running(), False, "")
         request.held = held
         self.changed.fire()
@@ -10028,7 +10100,7 @@ class SpokenSession(Session):
         elif not self.gone:
             reply = self._frame(request.id, b"result", self._spoken(text[:limit], failed, notice), request.era)
             if len(reply) > limit:
-                held = self.runtime.held.add(self.member.section)
+                held = self.runtime.held.add(self.member.user)
                 self.runtime.held.fill(held, text, failed)
                 reply = self._frame(
                     request.id, b"result", self._spoken(held.page(self.room), failed, notice), request.era
@@ -10788,7 +10860,7 @@ class Control:
 
     async def serve(self, actions: Actions, settings: Settings) -> None:
         def write_record() -> None:
-            os.makedirs(os.path.dirname(self._file), 0o700, exist_ok=True)
+            make_folder(os.path.dirname(self._file))
             write_atomically(self._file, [json_bytes(record)])
 
         key = random_id(size=16)
@@ -11856,7 +11928,7 @@ def run_bridge(home: str) -> None:
             lock.callback(claimed.close)
             Child.mark = digest(os.path.realpath(home), 16) + ":"
             kill_marked(Child.mark)
-            os.makedirs(os.path.join(home, "data"), 0o700, exist_ok=True)
+            make_folder(os.path.join(home, "data"))
         except OSError as error:
             log.note("home", f"cannot be written to, so nothing can be saved: {error}")
         config = ensure_panel_token(load_config(home))
@@ -12180,6 +12252,9 @@ class Doctor:
             )
         try:
             check_writable(config.data)
+            for name in fnmatch.filter(os.listdir(config.data), "*.format-1-*"):
+                advice = Text("It is from before the upgrade, and can be deleted.", "这是升级前的旧文件，可以删除。")
+                self._say("data/" + name, warning=advice)
             is_short = reserves_left(config.data) < 2
             self._say("data", warning=is_short and Text("The disk is nearly full.", "磁盘快满了。"))
         except OSError as error:
