@@ -1,18 +1,9 @@
 """What is cancelled, closed or held up halfway loses nothing, and runs nothing that it should not."""
 
-import contextlib
-import fcntl
 import time
 
 from support import PANEL_TOKEN, fake_server, fetch, free_port, stays, wait_for
-from support.post import agents, ask, give, outcome, script, send, start_speakers, unread
-
-
-@contextlib.contextmanager
-def store_held(home):
-    with open(home.path / "data/post/lock") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
-        yield
+from support.post import agents, ask, give, outcome, script, send, start_speakers, store_held, unread
 
 
 def test_mail_that_arrives_while_the_socket_closes_stays_unread(home, cloud):

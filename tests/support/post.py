@@ -1,5 +1,7 @@
 """Speakers and coding agents around one post office."""
 
+import contextlib
+import fcntl
 import json
 import re
 import sys
@@ -72,6 +74,14 @@ def unread(agent, **arguments):
     return texts(ask(agent, "read_messages", **arguments))
 
 
+def drain(agent):
+    """Read until nothing is left, and return the texts."""
+    found = []
+    while batch := unread(agent):
+        found += batch
+    return found
+
+
 def inbox(agent):
     return texts(ask(agent, "read_messages", action="list_inbox"))
 
@@ -79,6 +89,23 @@ def inbox(agent):
 def heard(speaker, **arguments):
     """Read at the Xiaozhi door, and return (sender, text) for each one-line message."""
     return re.findall(r"^From (.+?) \[.*?\]: (.*)$", speaker.ok("read_messages", arguments), re.MULTILINE)
+
+
+def call_as(home, user, tool, **arguments):
+    """What the `call` verb prints for a call that must succeed."""
+    return home.cli("call", tool, json.dumps(arguments), "--as", user).out
+
+
+def stored(home, pattern="mail/*/*.json"):
+    """Files of the store. Those of one folder come oldest first."""
+    return sorted((home.path / "data/post").glob(pattern))
+
+
+@contextlib.contextmanager
+def store_held(home):
+    with open(home.path / "data/post/lock") as lock:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
 
 
 def script(home, name, source):
