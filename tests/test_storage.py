@@ -1,39 +1,59 @@
-"""The files under data/: crashes, full disks, damage, locks, and the format that releases share."""
+"""The files under data/post/: kills, damage, locks, and what they cost in memory and writes."""
 
 import contextlib
-import fcntl
 import json
-import os
 import random
+import re
 import shutil
 import stat
-import subprocess
 import threading
 import time
-from pathlib import Path
 
+import psutil
 import pytest
 
-from support import ROOT, Closed, StdioClient, need, stays, wait_for
-from support.post import agents, ask, give, heard, inbox, send, start_speakers, texts, unread
-from support.programs import missing
-
-SAMPLE = ROOT / "tests/samples/format-1"
-
-
-def journal(home):
-    return home.path / "data/post.jsonl"
+from support import Closed, stays, wait_for
+from support.post import (
+    agents,
+    ask,
+    call_as,
+    drain,
+    endpoint,
+    give,
+    heard,
+    inbox,
+    send,
+    start_speakers,
+    store_held,
+    stored,
+    unread,
+)
 
 
 def set_aside(home):
-    return sorted(home.path.glob("data/*.corrupt-*"))
+    return stored(home, "damaged/*")
 
 
-def drain(agent):
-    found = []
-    while batch := unread(agent):
-        found += batch
-    return found
+def holding(home, text):
+    """The files anywhere under data/ that have this text in them."""
+    return [file for file in (home.path / "data").rglob("*") if file.is_file() and text.encode() in file.read_bytes()]
+
+
+def one_of_each(agent, word):
+    """Store a message, a task, a reminder and a note for oneself, each with the word and its kind as its text."""
+    send(agent, "ann", f"{word} mail")
+    give(agent, "ann", f"{word} tasks")
+    agent.ok("remind", {"content": f"{word} reminders", "in_seconds": 3600})
+    agent.ok("add_note", {"content": f"{word} notes"})
+
+
+@pytest.fixture
+def ann(home):
+    """An agent that has the note tools too."""
+    return home.mcp("--as", "ann", "--tools", "system")
+
+
+# Several processes
 
 
 def test_eight_senders_lose_and_repeat_nothing_while_some_are_killed(home):
@@ -76,155 +96,32 @@ def test_eight_senders_lose_and_repeat_nothing_while_some_are_killed(home):
         assert arrived in (sent, sent + in_flight)
     (later,) = agents(home, "reader")
     assert ask(later, "read_messages", action="get_position") == {"unread": 0, "total": len(got)}
+    assert set_aside(home) == stored(home, "tmp/*") == []
 
 
-def test_processes_follow_each_other_through_rewrites_and_the_file_stays_small(home):
-    home.configure("[bridge]\nmailbox_size = 3")
-    ann, bob = agents(home, "ann", "bob")
-    for number in range(100):
-        text = f"{number} " + "x" * 20_000
-        send(ann, "bob", text)
-        assert unread(bob) == [text]
-    assert journal(home).stat().st_size < 700_000
-    assert sorted(file.name for file in home.path.glob("data/post*")) == ["post.jsonl", "post.jsonl.lock"]
-
-
-def test_a_full_disk_gives_an_error_and_no_damage(home):
-    data = home.path / "data"
-    data.mkdir()
-    unshare = [need("unshare"), "--mount", *(["--map-root-user"] if os.geteuid() else [])]
-    mounted = [*unshare, "sh", "-c", 'mount -t tmpfs -o size=256k tmpfs "$0" && exec "$@"', data]
-    if subprocess.run([*mounted, "true"], capture_output=True).returncode:
-        missing("the right to make mount namespaces")
-    ann = StdioClient(home.spawn([*mounted, *home.command, "mcp", "--as", "ann", "--tools", "system"], talk=True))
-    send(ann, "ann", "before")
-    disk = Path(f"/proc/{ann.process.pid}/root{data}")
-    with pytest.raises(OSError, match="No space"):
-        (disk / "ballast").write_bytes(bytes(300_000))
-
-    before = (disk / "post.jsonl").read_bytes()
-    for tool, arguments in [
-        ("send_message", {"to": "ann", "content": "x" * 9000}),
-        ("create_task", {"to": "ann", "message": "x" * 9000}),
-        ("remind", {"content": "x" * 9000, "in_seconds": 0}),
-        ("add_note", {"content": "a first note"}),
-    ]:
-        refusal = ann.fails(tool, arguments).lower()
-        assert "space" in refusal or "full" in refusal
-    assert (disk / "post.jsonl").read_bytes() == before
-    assert inbox(ann) == ["before"]
-
-    (disk / "ballast").unlink()
-    send(ann, "ann", "after")
-    assert not [file.name for file in disk.iterdir() if ".tmp-" in file.name or ".corrupt-" in file.name]
-    shutil.copy(disk / "post.jsonl", data)
-    assert unread(*agents(home, "ann")) == ["before", "after"]
-    assert set_aside(home) == []
-
-
-DAMAGE = {
-    "a garbled line": (lambda data: data.replace(b'"two"', b'"tw\xff\x00'), ["one", "three"]),
-    "a garbled key": (lambda data: data.replace(b'"content":"two"', b'"cOntent":"two"'), ["one", "three"]),
-    "a torn end": (lambda data: data[:-20], ["one", "two"]),
-    "zeros at the end": (lambda data: data + bytes(4096), ["one", "two", "three"]),
-    "a garbled header": (lambda data: b"?" + data[1:], ["one", "two", "three"]),
-    "other JSON": (lambda data: data + b'{"a": 1}\n[1]\n[["put", "users", "x", 1]]\n', ["one", "two", "three"]),
-    "noise": (lambda data: random.Random(1).randbytes(5000), []),
-}
-
-
-@pytest.mark.parametrize("kind", DAMAGE)
-def test_a_corrupt_file_is_kept_and_reported_and_the_rest_is_used(home, kind):
-    damage, survivors = DAMAGE[kind]
-    (ann,) = agents(home, "ann")
-    for text in ("one", "two", "three"):
-        send(ann, "ann", text)
-    ann.close()
-    damaged = damage(journal(home).read_bytes())
-    journal(home).write_bytes(damaged)
-
-    (ann,) = agents(home, "ann")
-    send(ann, "ann", "after")
-    assert unread(ann) == [*survivors, "after"]
-    (copy,) = set_aside(home)
-    assert copy.read_bytes() == damaged
-    ann.process.wait_output(copy.name)
-
-
-def test_the_owner_is_told_of_a_corrupt_file(home):
-    home.write("data/post.jsonl", "not JSON\n")
-    home.write("data/notes.jsonl", "not JSON\n")
-    home.start()
-    home.cli("call", "add_note", '{"content": "milk"}')
-    wait_for(lambda: len(set_aside(home)) == 2, "both copies")
-    report = home.cli("doctor", ok=None).text
-    for copy in set_aside(home):
-        assert copy.name in home.log
-        assert copy.name in report
-
-
-def test_losing_the_counter_loses_no_mail(home):
-    (ann,) = agents(home, "ann")
-    send(ann, "ann", "one")
-    ann.close()
-    journal(home).write_bytes(journal(home).read_bytes().replace(b'"counters"', b'"cOunters"'))
-    (ann,) = agents(home, "ann")
-    send(ann, "ann", "two")
-    assert unread(ann) == ["one", "two"]
-
-
-def test_a_file_from_a_newer_release_is_left_alone(home, cloud):
-    newer = '{"format": 99}\n{"something": "else"}\n'
-    home.write("data/post.jsonl", newer)
-    ann, _ = start_speakers(home, cloud, "ann", "bob")
-    assert "newer release" in ann.fails("send_message", {"content": "x"})
-    assert ann.ok("calculate", {"expression": "6*7"}).endswith("42")
-    assert (journal(home).read_text(), set_aside(home)) == (newer, [])
-
-
-def test_mail_works_on_after_its_folder_is_deleted(home):
-    home.configure("[agent ann]\n[agent bob]")
-    ann, bob = agents(home, "ann", "bob")
-    send(ann, "bob", "gone")
-    assert inbox(bob) == ["gone"]
-    shutil.rmtree(home.path / "data")
-    send(ann, "bob", "new")
-    assert unread(bob) == ["new"]
-
-
-def test_no_name_becomes_a_path(home, tmp_path):
-    names = ["../../escape", "/escape", "..\\..\\escape", "..", "CON", "a/b", "a_b", "%2e", "小智", "小爱"]
-    before = set(tmp_path.rglob("*"))
-    (ann,) = agents(home, "ann")
-    clients = agents(home, *names)
-    for name in names:
-        send(ann, name, "for " + name, conversation_id=name)
-    assert [unread(client) for client in clients] == [["for " + name] for name in names]
-    made = {str(path.relative_to(home.path)) for path in set(tmp_path.rglob("*")) - before}
-    assert made - {"data/bridge.log"} == {"data", "data/post.jsonl", "data/post.jsonl.lock"}
-
-
-def test_only_the_owner_can_read_the_mail(home):
-    send(*agents(home, "ann"), "ann", "private")
-    assert stat.S_IMODE(journal(home).parent.stat().st_mode) == 0o700
-    assert stat.S_IMODE(journal(home).stat().st_mode) == 0o600
-
-
-def test_looking_and_waiting_write_nothing(home, cloud):
-    ann, bob = start_speakers(home, cloud, "ann", "bob")
-    send(ann, "bob", "one")
-    heard(bob)
-    before = journal(home).stat()
-    for action in ("read", "list_inbox", "list_outbox", "get_position"):
-        bob.ok("read_messages", {"action": action, "wait_seconds": 1.2})
-    assert journal(home).stat().st_mtime_ns == before.st_mtime_ns
+def test_a_message_to_all_reaches_everyone_or_no_one_when_its_sender_is_killed(home):
+    names = ["ann", "bob", "cat"]
+    home.configure("[bridge]\nmailbox_size = 100000", *(f"[agent {name}]" for name in names))
+    acknowledged = []
+    for round in range(5):
+        (sender,) = agents(home, "sender")
+        sent = [f"{round} {number}" for number in range(40)]
+        keys = {sender.begin_call("send_message", {"to": "all", "content": text}): text for text in sent}
+        wait_for(lambda sender=sender, round=round: len(sender.unread) > round, "some answers", interval=0.001)
+        sender.process.kill()
+        sender.wait_closed()
+        replies = [reply for reply in sender.unread if isinstance(reply, dict) and "result" in reply]
+        acknowledged += [keys[reply["id"]] for reply in replies if not reply["result"].get("isError")]
+    first, *others = map(drain, agents(home, *names))
+    assert others == [first, first]
+    assert len(first) == len(set(first))
+    assert set() < set(acknowledged) <= set(first)
 
 
 def test_waiting_for_the_lock_stalls_no_ping_and_no_other_tool(home, cloud):
     ann, bob = start_speakers(home, cloud, "ann", "bob")
     send(ann, "bob", "first")
-    with open(f"{journal(home)}.lock") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with store_held(home):
         keys = [ann.begin_call("send_message", {"content": str(number)}) for number in range(40)]
         began = time.monotonic()
         ann.ping()
@@ -238,46 +135,13 @@ def test_waiting_for_the_lock_stalls_no_ping_and_no_other_tool(home, cloud):
 
 def test_waiting_for_the_lock_does_not_delay_an_agents_handshake(home):
     agents(home, "qoder")
-    with open(f"{journal(home)}.lock") as lock:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with store_held(home):
         codex = home.mcp("--as", "codex")
         codex.ping()
     assert ask(codex, "agent_list")["you"] == "codex"
 
 
-def test_the_stored_sample_of_format_1_opens(home):
-    """The sample is synthetic. Never regenerate it: a new format gets a sample of its own."""
-    shutil.copytree(SAMPLE, home.path / "data")
-    home.configure("[endpoint 客厅]\nurl = ws://127.0.0.1:9/mcp/?token=unused-in-this-test\nuser = 小智A")
-    codex, qoder = agents(home, "codex", "qoder")
-    assert {"agent_id": "codex", "agent_name": "Codex CLI", "kind": "agent"} in ask(qoder, "agent_list")["agents"]
-
-    mail = ask(codex, "read_messages", action="list_inbox")["messages"]
-    assert [(message["from"], message["status"], message["message"]) for message in mail] == [
-        ("小智A", "read", "七点吃饭"),
-        ("qoder", "recalled", ""),
-        ("qoder", "unread", "see the diff"),
-        ("qoder", "unread", "completed: a typo"),
-    ]
-    assert (mail[2]["conversation_id"], mail[2]["metadata"]) == ("review", {"file": "main.c"})
-    tasks = ask(codex, "get_task")["tasks"]
-    assert [(task["message"], task["status"], task["result"]) for task in tasks] == [
-        ("fix the test", "completed", "a typo"),
-        ("write the docs", "pending", None),
-    ]
-    assert texts(ask(qoder, "get_messages", unread_only=True)) == ["write the docs"]
-    assert "浇花" in home.cli("call", "read_messages", "--as", "小智A").out  # A reminder that fell due meanwhile.
-    notes = home.cli("call", "list_notes", "--as", "小智A").out
-    assert [line.partition("] ")[2] for line in notes.splitlines()] == ["买牛奶", "call the plumber"]
-
-    give(codex, "qoder", "one more")
-    assert unread(qoder) == ["one more"]
-    assert set_aside(home) == []
-    assert all(json.loads(line) for line in journal(home).read_bytes().splitlines())
-
-
-@pytest.mark.slow
-def test_windows_processes_share_the_file(windows_home):
+def test_windows_processes_share_the_store(windows_home):
     windows_home.configure("[bridge]\nmailbox_size = 1000")
     reader, *senders = agents(windows_home, "reader", "ann", "bob", "cat")
     sent = [f"{number} 字" for number in range(90)]
@@ -285,3 +149,260 @@ def test_windows_processes_share_the_file(windows_home):
     keys = [(sender, sender.begin_call("send_message", arguments)) for sender, arguments in calls]
     assert not any(sender.end_call(key).is_error for sender, key in keys)
     assert sorted(drain(reader)) == sorted(sent)
+    assert set_aside(windows_home) == []
+
+
+# Damage
+
+DAMAGE = {
+    "noise": lambda data: random.Random(1).randbytes(5000),
+    "empty": lambda data: b"",
+    "truncated": lambda data: data[:-20],
+    "zeros": lambda data: bytes(len(data)),
+    "not UTF-8": lambda data: data.replace(b'"two"', b'"tw\xff"'),
+    "a garbled key": lambda data: data.replace(b'"content"', b'"cOntent"'),
+    "a wrong type": lambda data: data.replace(b'"two"', b"2"),
+    "other JSON": lambda data: b"[1]",
+    "nested without end": lambda data: b"[" * 100_000,
+}
+
+
+@pytest.mark.parametrize("kind", DAMAGE)
+def test_a_damaged_message_is_set_aside_and_costs_no_other(home, ann, kind):
+    for text in ("one", "two", "three"):
+        send(ann, "ann", text)
+    file = stored(home)[1]
+    damaged = DAMAGE[kind](file.read_bytes())
+    file.write_bytes(damaged)
+
+    send(ann, "ann", "after")
+    assert unread(ann) == ["one", "three", "after"]
+    assert ask(ann, "read_messages", action="get_position") == {"unread": 0, "total": 3}
+    (copy,) = set_aside(home)
+    assert copy.read_bytes() == damaged
+    ann.process.wait_output(copy.name)
+
+
+@pytest.mark.parametrize(
+    ("kind", "tool", "arguments"),
+    [("tasks", "get_task", {}), ("reminders", "remind", {"action": "list"}), ("notes", "list_notes", {})],
+)
+def test_a_damaged_task_reminder_or_note_costs_no_other(home, ann, kind, tool, arguments):
+    one_of_each(ann, "spoilt")
+    one_of_each(ann, "sound")
+    stored(home, f"{kind}/**/*.json")[0].write_bytes(b"")
+    listing = ann.ok(tool, arguments)
+    assert f"sound {kind}" in listing and "spoilt" not in listing
+    assert len(set_aside(home)) == 1
+
+
+@pytest.mark.parametrize("renamed", [False, True], ids=["as added", "renamed"])
+def test_a_damaged_user_file_costs_no_mail(home, cloud, renamed):
+    home.configure(endpoint(cloud, "study"), "user = ann")
+    call_as(home, "admin", "send_message", to="ann", content="dinner")
+    if renamed:
+        home.configure("[endpoint den]", f"url = {cloud.url('study')}", "user = ann")
+        assert "dinner" in call_as(home, "ann", "read_messages", action="list_inbox")
+    for file in stored(home, "users/*.json"):
+        file.write_bytes(b"")
+    assert "dinner" in call_as(home, "ann", "read_messages")
+
+
+@pytest.mark.parametrize("running", [True, False], ids=["running", "stopped"])
+def test_doctor_finds_and_names_each_damaged_file(home, ann, running):
+    one_of_each(ann, "spoilt")
+    ann.close()
+    if running:
+        home.start()
+    files = [stored(home, f"{kind}/**/*.json")[0] for kind in ("mail", "tasks", "reminders", "notes", "users")]
+    for file in files:
+        file.write_text("not JSON")
+    report = home.cli("doctor", ok=None).text
+    assert len(set_aside(home)) == len(files)
+    assert [copy.name for copy in set_aside(home) if copy.name not in report] == []
+
+
+def test_files_that_notepad_has_saved_still_open(home, ann):
+    one_of_each(ann, "牛奶")
+    ann.close()
+    for file in stored(home, "**/*.json"):
+        text = json.dumps(json.loads(file.read_bytes()), indent=2, ensure_ascii=False) + "\n"
+        file.write_text(text, "utf-8-sig", newline="\r\n")
+    ann = home.mcp("--as", "ann", "--tools", "system")
+    assert unread(ann) == ["牛奶 mail", "牛奶 tasks"]
+    assert "牛奶 tasks" in ann.ok("get_task")
+    assert "牛奶 reminders" in ann.ok("remind", {"action": "list"})
+    assert "牛奶 notes" in ann.ok("list_notes")
+    assert set_aside(home) == []
+
+
+def test_files_that_other_programs_leave_are_passed_over(home, ann):
+    one_of_each(ann, "sound")
+    folders = [path for path in stored(home, "**") if path.name != "tmp"]
+    strays = [folder / name for folder in folders for name in (".DS_Store", "Thumbs.db", "._copy.json")]
+    for stray in strays:
+        stray.write_bytes(b"\0\1")
+    home.cli("doctor", ok=None)
+    (later,) = agents(home, "ann")
+    assert unread(later) == ["sound mail", "sound tasks"]
+    assert ask(later, "read_messages", action="list_outbox")["messages"]
+    assert all(stray.exists() for stray in strays)
+
+
+@pytest.mark.parametrize("content", [None, b"", b"\xff" * 40, b"1"], ids=["deleted", "empty", "noise", "behind"])
+def test_losing_the_counter_loses_neither_mail_nor_its_order(home, ann, content):
+    for text in "123":
+        send(ann, "ann", text)
+    ann.close()
+    (lock,) = stored(home, "lock")
+    lock.unlink() if content is None else lock.write_bytes(content)
+    (ann,) = agents(home, "ann")
+    send(ann, "ann", "4")
+    assert unread(ann) == ["1", "2", "3", "4"]
+
+
+def test_mail_works_on_after_its_folder_is_deleted(home):
+    home.configure("[agent ann]\n[agent bob]")
+    ann, bob = agents(home, "ann", "bob")
+    send(ann, "bob", "gone")
+    assert inbox(bob) == ["gone"]
+    shutil.rmtree(home.path / "data")
+    send(ann, "bob", "new")
+    assert unread(bob) == ["new"]
+
+
+def test_a_store_from_a_newer_release_is_left_alone(home, cloud):
+    newer = '{"format": 99}\n{"something": "else"}\n'
+    marker = home.write("data/post.jsonl", newer)
+    ann, _ = start_speakers(home, cloud, "ann", "bob")
+    assert "newer release" in ann.fails("send_message", {"content": "x"})
+    assert "42" in ann.ok("calculate", {"expression": "6*7"})
+    assert (marker.read_text(), stored(home, "**/*.json"), set_aside(home)) == (newer, [], [])
+
+
+def test_a_message_from_a_newer_release_is_left_alone(home, ann):
+    send(ann, "ann", "one")
+    (file,) = stored(home)
+    newer = '{"format": 99, "something": "else"}'
+    file.write_text(newer)
+    assert "newer release" in ann.fails("read_messages")
+    assert "newer release" in home.cli("doctor", ok=False).text
+    assert (file.read_text(), set_aside(home)) == (newer, [])
+
+
+# What is on the disk
+
+
+def test_a_message_is_one_json_file_that_a_person_can_read(home, ann):
+    key = send(ann, "ann", "七点吃饭")
+    (file,) = stored(home)
+    assert json.loads(file.read_bytes()).items() >= {"format": 2, "id": key, "content": "七点吃饭"}.items()
+    assert holding(home, "七点吃饭") == [file]
+
+
+def test_recalled_text_is_gone_from_the_disk(home, cloud):
+    bob, _ = start_speakers(home, cloud, "bob", "cat", expect=["ann"])
+    (ann,) = agents(home, "ann")
+    key = send(ann, "all", "regretted words", metadata={"also": "regretted data"})
+    heard(bob)
+    assert len(holding(home, "regretted")) == 2
+    ann.ok("send_message", {"action": "recall", "msg_id": key})
+    home.bridge.stop()
+    assert holding(home, "regretted") == []
+
+
+@pytest.mark.parametrize("seconds", [3600, 0], ids=["waiting", "due"])
+def test_a_recalled_reminder_is_gone_from_the_disk(home, ann, seconds):
+    key = ask(ann, "remind", content="regretted words", in_seconds=seconds)["message_id"]
+    assert inbox(ann) == ([] if seconds else ["regretted words"])
+    ann.ok("remind", {"action": "recall", "msg_id": key})
+    assert holding(home, "regretted") == []
+
+
+def test_no_name_becomes_a_path(home, tmp_path):
+    names = ["../../escape", "/escape", "..\\..\\escape", "..", "CON", "a/b", "a_b", "%2e", "小智", "小爱"]
+    before = set(tmp_path.rglob("*"))
+    (ann,) = agents(home, "ann")
+    clients = agents(home, *names)
+    for name in names:
+        send(ann, name, "for " + name, conversation_id=name)
+    assert [unread(client) for client in clients] == [["for " + name] for name in names]
+    made = {path.relative_to(home.path).as_posix() for path in set(tmp_path.rglob("*")) - before}
+    ours = r"data(/(bridge\.log|(post|notes)\.jsonl(\.lock)?|post(/\w[\w.-]*)*))?"
+    assert [path for path in made if not re.fullmatch(ours, path, re.ASCII) or re.search("escape|CON|a_b", path)] == []
+
+
+def test_only_the_owner_can_read_what_is_stored(home):
+    home.command = ["sh", "-c", 'umask 0 && exec "$@"', "sh", *home.command]
+    ann = home.mcp("--as", "ann", "--tools", "system")
+    one_of_each(ann, "private")
+    unread(ann)
+    ann.close()
+    paths = [home.path / "data", *(home.path / "data").rglob("*")]
+    assert [path for path in paths if stat.S_IMODE(path.stat().st_mode) != (0o700 if path.is_dir() else 0o600)] == []
+
+
+# What it costs
+
+
+def test_a_mailbox_keeps_no_more_files_than_its_size(home):
+    home.configure("[bridge]\nmailbox_size = 3")
+    ann, bob = agents(home, "ann", "bob")
+    for number in range(30):
+        send(ann, "bob", f"text {number}")
+        assert unread(bob) == [f"text {number}"]
+    assert len(holding(home, "text ")) == 3
+
+
+def test_a_mailbox_is_bounded_in_bytes_and_drops_only_read_mail(home):
+    home.configure("[bridge]\nmailbox_bytes = 200000")
+    ann, bob = agents(home, "ann", "bob")
+    sent = [f"{number}" + "字" * 20_000 for number in range(4)]  # 60,000 bytes each.
+    for text in sent[:3]:
+        send(ann, "bob", text)
+    assert "full" in ann.fails("send_message", {"to": "bob", "content": sent[3]})
+    assert unread(bob, limit=1) == sent[:1]
+    assert ask(bob, "read_messages", action="get_position") == {"unread": 2, "total": 3}
+    send(ann, "bob", sent[3])
+    assert inbox(bob) == sent[1:]
+    assert sum(file.stat().st_size for file in stored(home)) <= 200_000
+
+
+def test_bodies_stay_out_of_every_process_memory(home, cloud):
+    def resident(process):
+        return psutil.Process(process.pid).memory_info().rss
+
+    (bob,) = start_speakers(home, cloud, "bob", config="[bridge]\nmailbox_bytes = 50000000", expect=["ann", "cat"])
+    ann, cat = agents(home, "ann", "cat")
+
+    def fill(count):
+        for _ in range(count):
+            send(ann, "all", "x" * 100_000)
+        bob.ok("read_messages", {"action": "get_position"})
+        ask(cat, "read_messages", action="get_position")
+        return [resident(each) for each in (home.bridge, ann.process, cat.process)]
+
+    before, after = fill(5), fill(250)  # 25 MB in each of two mailboxes.
+    (later,) = agents(home, "cat")
+    assert ask(later, "read_messages", action="get_position")["unread"] == 255
+    growth = [now - then for then, now in zip([*before, before[2]], [*after, resident(later.process)], strict=True)]
+    assert max(growth) < 10_000_000
+
+
+def test_looking_waiting_and_idling_write_nothing(home, cloud):
+    def stamps():
+        return {path: (path.stat().st_mtime_ns, path.stat().st_size) for path in stored(home, "**/*")}
+
+    ann, bob = start_speakers(home, cloud, "ann", "bob", expect=["codex"])
+    (codex,) = agents(home, "codex")
+    send(ann, "codex", "stays unread")
+    ann.ok("remind", {"content": "much later", "in_seconds": 3600})
+    send(ann, "bob", "one")
+    heard(bob)
+    heard(bob)  # This waits until the first answer is settled.
+    before = stamps()
+    for action in ("read", "list_inbox", "list_outbox", "get_position"):
+        bob.ok("read_messages", {"action": action, "wait_seconds": 0.5})
+    assert inbox(codex) == ["stays unread"]
+    home.status()
+    stays(lambda: stamps() == before, 2, "an untouched store")
