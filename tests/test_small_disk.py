@@ -235,7 +235,7 @@ def test_everything_can_be_read_by_a_bridge_that_starts_on_such_a_disk(home, clo
     assert "lay the table" in bob.ok("get_task")
     assert "buy milk" in bob.ok("list_notes")
     assert "water the plants" in bob.ok("remind", {"action": "list"})
-    assert cause in bob.fails("send_message", {"to": "ann", "content": "coming"})
+    assert cause in bob.fails("send_message", {"to": "ann", "content": "x" * 20_000})
 
 
 def test_mail_that_was_read_on_a_full_disk_stays_read(home, disk):
