@@ -1227,6 +1227,7 @@ class FileLock:
     def __init__(self, path: str, patience: float = 10) -> None:
         """`path` is a file, made if need be, or on POSIX a folder, written with a final slash."""
         flags = os.O_RDONLY if path.endswith("/") else os.O_RDWR | os.O_CREAT
+        self.read_only: Optional[OSError] = None  # Why nothing can be kept in it.
         try:
             self._fd = private(path, flags)
         except FileNotFoundError:
@@ -1235,7 +1236,7 @@ class FileLock:
         except OSError as error:
             if error.errno != errno.EROFS or not os.path.exists(path):
                 raise
-            self._fd = private(path, os.O_RDONLY)
+            self._fd, self.read_only = private(path, os.O_RDONLY), OSError(error.errno, error.strerror)
         give_up = time.monotonic() + patience
         while True:
             try:
@@ -5759,8 +5760,9 @@ class Store:
 
     def _announce(self, is_numbered: bool) -> None:
         """The lock file holds the last number; and its length changes with each change, as its time might not."""
-        if self._unfinished:
-            raise self._unfinished
+        obstacle = self._unfinished or self._lock.read_only
+        if obstacle:
+            raise obstacle
         if is_numbered:
             self._lock.write(b"%*d" % (self.LOCK_BYTES, self._number))
         if is_numbered or not self._is_announced:
@@ -6058,7 +6060,7 @@ class Directory:
     """Who there is, and which mailbox is whose. A user is written down once there is something to lose."""
 
     # What must agree for a record to be a user's, the surest first. A removed user is known only by the first two.
-    LIKENESSES = "name,section,address name,address section,address name address section keys".split()
+    LIKENESSES = "name,section,address name,address name,section address name section keys".split()
 
     def __init__(self, store: Store, config: Config, is_bridge: bool) -> None:
         self.config = config
@@ -6263,12 +6265,14 @@ class Mail:
             steps += [delete("deliveries", each) for each in waiting if folder == "mail/" + each.owner]
         self._store.tidy(steps)
 
-    def _spare_the_disk(self, written: int) -> None:
-        """History must not fill a small disk: when room is short, the oldest of it pays for what was just written."""
-        if reserves_left(self._store.root) >= 1:
+    def spare_the_disk(self, steps: Sequence[Step]) -> None:
+        """History must not fill a small disk: when room is short, the oldest of it pays for what is to be written."""
+        written, moved = sum(len(step.source) + BLOCK for step in steps), {step.source for step in steps}
+        if reserves_left(self._store.root, written) >= 1:
             return
         history = [("tasks", entry) for entry in self._store.folder("tasks").entries() if entry.state in ENDED]
         history += [(folder, entry) for folder, entry in self.everywhere() if entry.state in (READ, RECALLED)]
+        history = [pair for pair in history if delete(*pair).source not in moved]
         history.sort(key=lambda pair: pair[1].number)
         freed = itertools.accumulate(entry.size + BLOCK for _, entry in history)
         self._drop(history[: bisect.bisect(list(freed), 2 * written) + 1])
@@ -6288,11 +6292,12 @@ class Mail:
                 delivery = {"to": user.id, "kind": kind, "message": entry.id}
                 steps.append(put("deliveries", Entry(number, entry.id, user.id, kind, "waiting"), delivery))
             self.quiet.pop(user.id, None)
+        with contextlib.suppress(OSError):
+            self.spare_the_disk(steps)
         self._store.commit(steps)
         with contextlib.suppress(OSError):  # It has been sent, whatever comes of this.
             for user in users:
                 self.trim(user)
-            self._spare_the_disk(sum(len(step.source) + BLOCK for step in steps))
 
     def send(self, sender: User, to: str, content: str, extra: Json) -> Tuple[str, List[User], List[User]]:
         """Gives the message's id, those who got it, and those whose mailbox was full."""
@@ -6873,12 +6878,12 @@ class PostOffice:
         """Return when an operation says so, or when the time is up."""
         give_up = time.monotonic() + seconds
         while time.monotonic() < give_up:
-            seen = self.store.stamp
+            seen, look_again = self.store.stamp, min(give_up, time.monotonic() + 2)  # A reader's death changes no file.
             if await check():
                 return
             if self.store.fault:  # Then each look tries a write again.
                 await asyncio.sleep(min(1, give_up - time.monotonic()))
-            while seen == self.store.stamp and not self.is_stale() and time.monotonic() < give_up:
+            while seen == self.store.stamp and not self.is_stale() and time.monotonic() < look_again:
                 await self.changed.next(self.POLL_SECONDS)
 
     def acknowledge(self, handout: Handout, was_delivered: bool) -> None:
