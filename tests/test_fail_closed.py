@@ -9,7 +9,7 @@ import pytest
 
 from support import PANEL_TOKEN, Closed, Command, RpcError, fake_server, fetch, need, stays, wait_for
 from support.builtin import services
-from support.post import agents, give, outcome, script
+from support.post import agents, endpoint, give, outcome, script
 
 pytestmark = pytest.mark.e2e
 
@@ -200,6 +200,19 @@ def test_a_token_that_has_left_dotenv_is_refused(home, now):
     wait_for(lambda: not admits(bridge, "old-token-of-codex"), "the token to be refused", SOON)
 
 
+def test_an_unreadable_dotenv_keeps_no_permission_alive(connect, home, cloud):
+    home.write(".env", "CODEX=old-token-of-codex\n")
+    connect("[bridge]\nenable = shell", "[agent codex]\ntoken = ${CODEX}")
+    checks = {"shell": lambda: can(cloud, "shell"), "the token": lambda: admits(home.bridge, "old-token-of-codex")}
+    assert all(check() for check in checks.values())
+    (home.path / ".env").unlink()
+    (home.path / ".env").mkdir()  # Unlike a mode, this stops root too.
+    edit(home, "enable = shell", "")
+    wait_all_gone(checks)
+    assert can(cloud, "calculate")
+    assert ".env" in str(problems(home.bridge))
+
+
 def test_an_agent_on_stdio_loses_a_permission_despite_a_typo(home):
     home.configure("[agent codex]\ntools = *\nenable = shell")
     (codex,) = agents(home, "codex")
@@ -285,6 +298,7 @@ def test_a_typo_costs_a_running_endpoint_neither_its_socket_nor_a_tool(home, clo
         "bad value": "[endpoint {name}]\nurl = {url}\ncall_deadline = soon",
         "stray line": "[endpoint {name}]\nurl = {url}\nremember the milk",
         "repeated key": "[endpoint {name}]\nurl = {url}\ncall_deadline = 9\ncall_deadline = 8",
+        "enable for enabled": "[endpoint {name}]\nurl = {url}\nenable = yes",
         "spoiled url": "[endpoint {name}]\nurl = x{url}",
         "misspelt url": "[endpoint {name}]\nulr = {url}",
         "misspelt header": "[endpiont {name}]\nurl = {url}",
@@ -324,6 +338,49 @@ def test_an_endpoint_kept_through_a_typo_still_follows_the_file(home, cloud):
     assert can(cloud, "calculate", "url") and can(cloud, "calculate", "header")
 
 
+# ---- A section that is lost
+
+# What stands above, and the section whose header is then spoilt.
+NEIGHBOURS = {
+    "under an endpoint": ("", "[endpoint study]\nurl = {url}\nenable = shell"),
+    "with the grant first": ("", "[endpoint study]\nenable = shell\nurl = {url}"),
+    "under the bridge": ("[bridge]", "[endpoint study]\nurl = {url}\nenable = shell"),
+    "an agent": ("", "[agent codex]\ntoken = the-token-of-codex\nenable = shell"),
+}
+
+
+@pytest.mark.parametrize("start", ["", "#["], ids=["no bracket", "commented out"])
+@pytest.mark.parametrize("case", NEIGHBOURS)
+def test_a_section_that_loses_its_header_gives_nothing_to_the_one_above(connect, home, cloud, case, start):
+    above, section = NEIGHBOURS[case]
+    section = section.format(url=cloud.url("study"))
+    connect(above, section)
+    assert not can(cloud, "shell")
+    edit(home, section, start + section[1:])
+    wait_for(lambda: problems(home.bridge), "the mistake to be seen")
+    assert not can(cloud, "shell")
+
+
+def test_deleting_the_only_endpoint_drops_its_link_though_its_variable_remains(home, cloud):
+    home.write(".env", f"XIAOZHI_URL={cloud.url()}\n")
+    home.configure("[endpoint kids]\nurl = ${XIAOZHI_URL}\ntools = calculate")
+    bridge = home.start()
+    assert can(cloud, "calculate")
+    home.configure("")
+    wait_for(lambda: not is_linked(cloud, "main"), "the link to close", SOON)
+    home.cli("disable", "web")  # One more reload, which must not bring it back.
+    assert bridge.http("/api/endpoints").json() == []
+
+
+def test_a_variable_that_an_unknown_section_names_implies_no_endpoint(home, cloud):
+    home.write(".env", f"XIAOZHI_URL={cloud.url()}\n")
+    home.configure("[speaker kids]\nurl = ${XIAOZHI_URL}\ntools = calculate")
+    bridge = home.start()
+    assert problems(bridge)
+    assert bridge.http("/api/endpoints").json() == []
+    assert not cloud.attempts
+
+
 # ---- A mistake in the permission itself
 
 # What an endpoint's section had, what it has now, and what must then be refused.
@@ -334,6 +391,8 @@ FAULTY = {
     "trailing comment": ("", "disable = web # for the children", ["web"]),
     "unset variable": ("", "disable = web, ${NOWHERE}", ["web"]),
     "disable twice": ("", "disable = web\ndisable = files", ["web", "files"]),
+    "comment after tools": ("", "tools = *, -files  # no files", ["files"]),
+    "comment after a short list": ("", "tools = calculate ; no files", ["files"]),
     "misspelt tools": ("", "tols = *, -calculate", ["calculate"]),
     "tools twice": ("", "tools = *, -calculate\ntools = *, -dev", ["calculate", "dev"]),
     "misspelt grant": ("enable = shell", "enable = shel", ["shell"]),
@@ -367,6 +426,7 @@ FAULTY_FOR_ALL = {
     "misspelt header": ("", "[brdige]\ndisable = web", "web"),
     "open header": ("", "[bridge\ndisable = web", "web"),
     "wrong section": ("", "disable = web", "web"),
+    "an endpoint's key": ("", "[bridge]\ntools = *, -files", "files"),
     "misspelt grant": ("[bridge]\nenable = shell", "[bridge]\nenable = shel", "shell"),
     "unset root": ("[bridge]\nfiles_root = wide", "[bridge]\nfiles_root = ${NOWHERE}", "wide root"),
     "misspelt root": ("[bridge]\nfiles_root = wide", "[bridge]\nfile_root = narrow", "wide root"),
@@ -399,7 +459,26 @@ def test_a_misspelt_grant_is_not_guessed_at(home, text):
     home.cli("call", "run_command", "command=true", ok=False)
 
 
-@pytest.mark.parametrize("line", ["enabled = nope", "enabeld = no", "enabled = no\nenabled = yes"])
+def test_tools_under_bridge_closes_only_the_endpoints_with_no_list_of_their_own(home, cloud):
+    home.configure(
+        "[bridge]\ntools = *, -files", endpoint(cloud, "plain"), endpoint(cloud, "picky", "tools = calculate")
+    )
+    home.cli("call", "list_directory", "--as", "plain", ok=False)
+    assert "42" in home.cli("call", "calculate", "expression=6*7", "--as", "picky").out
+    assert "under an [endpoint]" in home.cli("list", ok=False).err
+
+
+@pytest.mark.parametrize(
+    "line",
+    [
+        "enabled = nope",
+        "enabeld = no",
+        "enabled = no\nenabled = yes",
+        "enable = no",
+        "disable = yes",
+        "disabled = yes",
+    ],
+)
 def test_a_faulty_enabled_is_off(home, cloud, line):
     sections = [
         f"[endpoint attic]\nurl = {cloud.url('attic')}",

@@ -46,6 +46,13 @@ CREDENTIALS = {"API_KEY": made_up("key", 16), "GITHUB_PAT": "ghp_" + made_up("pa
 FIFTEEN = "congratulations"
 # Each of these is also a password, a value in .env or a step of a URL's path.
 ORDINARY = f"Call 13912345678 about context7, sunshine, letmein, postgres, v20240101 and {FIFTEEN}."
+# Long values in .env that are no credentials.
+HARMLESS = {
+    "PROJECT": "SmartHomeAssistant",
+    "NOTION_PAGE_ID": "1429989f-e8ac-4eff-bc8f-57f56486db54",
+    "SSH_KEY": "/home/pi/.ssh/id_ed25519",
+    "REPORT": "http://127.0.0.1:9/reports/annual-report-2026",
+}
 
 
 @pytest.fixture(scope="module")
@@ -54,7 +61,7 @@ def household(tmp_path_factory):
         values = {"MYSQL_PASSWORD": "123456", "WIFI_PASSWORD": "sunshine", "SHORT_KEY": FIFTEEN, **CREDENTIALS}
         values |= {"ROOM_KEY": "kitchen", "NAS_PASSWORD": "grandmother", "BOT_TOKEN": "copilot", "MODE": "ready"}
         values |= {f"LEVEL_{digit}": digit for digit in "0123456789"} | {"FIRST": "msg_", "SECOND": "task-"}
-        home.write(".env", "".join(f"{name}={value}\n" for name, value in values.items()))
+        home.write(".env", "".join(f"{name}={value}\n" for name, value in (values | HARMLESS).items()))
         schema = {"type": "object", "properties": {"sunshine": {"type": "string", "enum": ["postgres", "123456"]}}}
         tools = [{"name": "postgres_query", "description": ORDINARY, "inputSchema": schema}]
         servers = {name: StreamableServer(web, f"/v20240101/{name}/mcp") for name in ("context7", LONG_NAME)}
@@ -140,6 +147,14 @@ def test_short_passwords_and_ordinary_words_never_alter_a_result(household, tool
     assert ORDINARY in household.home.cli("call", tool, f"text={ORDINARY}", ok=None).text
 
 
+@pytest.mark.parametrize("name", HARMLESS)
+def test_a_long_name_id_path_or_url_from_dotenv_never_alters_a_result(household, name):
+    text = f"see {HARMLESS[name]} today"
+    household.home.write("workspace/harmless.txt", text)
+    assert text in household.link.ok("read_file", {"path": "harmless.txt"})
+    assert household.link.ok("fake_echo", {"text": text}) == text
+
+
 def test_a_file_that_is_read_and_written_back_is_unchanged(household):
     link, file = household.link, household.home.write("workspace/contacts.txt", ORDINARY)
     link.ok("write_file", {"path": "copy.txt", "content": link.ok("read_file", {"path": file.name})})
@@ -189,11 +204,15 @@ IN_A_CHILDS_SECTION = {
     "dotenv": "\nenv.GH = ${GITHUB_PAT}",
     "dotenv_unused": "",
     "dotenv_short": "",
+    "dotenv_url_user": "\nenv.REMOTE = ${GIT_REMOTE}",
+    "dotenv_whole_url": "\nenv.PUSH = ${PUSH}",
     "environment": "\nenv.ACCOUNT = ${FROM_THE_SHELL}",
     "variable_in_word": " --as=me:${LOGIN}",
     "env_key": "\nenv.SERVICE_API_KEY = %s",
     "env_pat": "\nenv.GITLAB_PAT = %s",
     "env_pwd": "\nenv.MYSQL_PWD = %s",
+    "env_json": '\nenv.OPENAPI_MCP_HEADERS = {"Authorization": "Bearer %s"}',
+    "env_random": "\nenv.BAIDU_AK = %s",
     "env_url": "\nenv.DATABASE = postgresql://me:%s@127.0.0.1/db",
     "bearer_word": ' --header "Authorization: Bearer %s"',
     "bearer_joined": ' "--header=Authorization: Bearer %s"',
@@ -211,6 +230,7 @@ IN_A_REMOTE_SECTION = {
 }
 SOURCES = [*IN_A_CHILDS_SECTION, *IN_A_REMOTE_SECTION]
 SECRETS = {source: "z" + made_up(source, 7 if source in ("dotenv_short", "url_variable") else 17) for source in SOURCES}
+SECRETS["dotenv_whole_url"] = "http://127.0.0.1:9/familytopic"  # No part of it looks like a secret.
 TELLER = "import sys\nsys.exit('cannot sign in as ' + open(sys.argv[1]).read() + ' today')"
 
 
@@ -233,8 +253,11 @@ def diagnostics(tmp_path_factory):
             "SPARE": "dotenv_unused",
             "WIFI": "dotenv_short",
             "ACCOUNT": "url_variable",
+            "PUSH": "dotenv_whole_url",
         }
-        home.write(".env", "".join(f"{name}={SECRETS[source]}\n" for name, source in variables.items()))
+        values = {name: SECRETS[source] for name, source in variables.items()}
+        values["GIT_REMOTE"] = f"https://{SECRETS['dotenv_url_user']}@127.0.0.1:9/me/repo.git"
+        home.write(".env", "".join(f"{name}={value}\n" for name, value in values.items()))
         home.env = {"FROM_THE_SHELL": SECRETS["environment"], "LOGIN": SECRETS["variable_in_word"]}
         teller, sections = script(home, "teller.py", TELLER), []
         for number, source in enumerate(SOURCES):

@@ -38,6 +38,8 @@ SELECTIONS = {
     "*, -upstream:files": SAMPLE - served("files"),
     "*, -group:files": SAMPLE - {"read_file"},
     "*, -files": SAMPLE - {"read_file"} - served("files"),
+    "*, - files": SAMPLE - {"read_file"} - served("files"),
+    "*, －files": SAMPLE - {"read_file"} - served("files"),
     "-upstream:custom, -group:messages": SAMPLE - served("custom") - {"send_message"},
     "*, -files, upstream:files": SAMPLE - {"read_file"},
     "upstream:system, group:home, lamp": {"lamp"},
@@ -207,6 +209,13 @@ def test_a_switch_for_all_names_the_sections_where_it_did_not_take_effect(home, 
     said = home.cli(verb, group, ok=None).text
     assert [name for name in ("attic", "cellar", "codex") if name in said] == ["attic", "codex"]
     assert home.cli("tools", "--json", "--as", "cellar").json()["groups"][group] == (verb == "enable")
+
+
+def test_disabling_a_group_that_is_disabled_already_grants_it_to_no_one(home):
+    home.configure("[bridge]\ndisable = shell", f"[endpoint attic]\n{NEVER_DIALLED}1\nenable = shell")
+    home.cli("disable", "shell")
+    assert "disable = shell" in home.config.read_text()
+    home.cli("call", "run_command", "command=true", "--as", "attic", ok=False)
 
 
 def test_enabling_a_group_for_an_endpoint_that_disables_it_takes_effect(home):
