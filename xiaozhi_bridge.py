@@ -20,9 +20,11 @@ The sections each use only those above them, except that a tool is handed the Ru
     Launch              the version check, a lean restart, imports
     Basics              limits, two languages, faults, the interpreter's shortcuts, JSON and text
     Secrets             two kinds of hiding, and cutting text safely
+    Time                the family's zone, two calendars, repeats, and times as people say them
     Threads and timers  threads, races, signals, deadlines, batched writes
     Log                 the file and the console, with a rate for each source
     Host                what differs between systems: locks, durable writes, process trees, machine figures
+    Push services       what each one is sent, and what its answer means
     Config              bridge.ini and .env as one value that fails closed
     Config edits        changes that keep comments; other programs' JSON
     Network             back-off, proxies, TLS, the public-address guard, HTTP and SSE
@@ -192,6 +194,7 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 Json = Dict[str, Any]
+Table = Dict[str, str]
 
 SCRIPT = os.path.abspath(__file__)
 KB = 1024
@@ -398,6 +401,51 @@ def fold(name: str) -> str:
     return "".join(unicodedata.normalize("NFKC", name).casefold().split())
 
 
+# The traditional characters of everyday requests, each followed by its simplified form.
+TRADITIONAL = """
+    並并佈布佔占併并來来係系倆俩倉仓個个們们傘伞備备傳传價价儲储兒儿內内兩两冊册別别刪删剛刚創创劃划劇剧動动務务勞劳
+    勢势匯汇區区問问啓启啟启喚唤喫吃單单國国圖图執执報报場场塊块塵尘壓压夾夹婦妇媽妈實实審审寫写寶宝專专對对導导層层
+    師师帶带幣币幫帮幹干幾几庫库廚厨廣广廳厅張张彈弹後后徑径從从復复恆恒愛爱態态慶庆憶忆懸悬戲戏戶户捲卷掃扫採采換换
+    擇择擊击據据擡抬攝摄數数於于時时晝昼暫暂曆历書书會会東东條条業业構构樂乐標标樣样樹树機机檔档檢检權权歡欢歷历氣气
+    沒没況况減减準准溫温溼湿滅灭滾滚漲涨潤润濕湿濾滤瀏浏為为煉炼煩烦熱热燈灯營营爲为爺爷狀状獲获現现環环畫画異异當当
+    發发監监盤盘碼码禮礼種种稱称積积筆笔節节篩筛簾帘籤签約约紅红紙纸級级細细終终組组結结絡络給给統统經经綠绿維维網网
+    線线編编緯纬縮缩總总織织繪绘繫系繼继續续纔才羣群聖圣聞闻聯联聲声聽听腦脑腳脚臘腊臥卧臺台與与舊旧萬万葉叶著着蔥葱
+    薦荐藍蓝藥药蘋苹號号裏里裝装裡里製制複复覆复視视親亲覺觉覽览訂订計计訊讯記记訪访設设訴诉評评詞词詢询話话詳详誌志
+    誕诞誤误說说説说調调請请論论識识譜谱譯译議议讀读豬猪貝贝財财貨货買买費费資资賬账購购賽赛趨趋車车軍军較较載载輯辑
+    輸输轉转辦办農农這这週周進进遊游運运過过達达遞递遠远遲迟選选還还邊边郵邮醬酱鈕钮銷销錄录錢钱錯错鍊炼鍛锻鍵键鍾钟
+    鎖锁鏈链鏡镜鐘钟鐵铁長长門门閉闭開开閏闰閒闲間间閱阅閲阅關关陰阴陽阳隊队隨随雙双雞鸡離离雲云電电霧雾靜静韋韦響响
+    頁页項项順顺預预頭头頻频題题顏颜類类顯显風风颳刮飛飞飯饭餅饼餘余館馆駕驾騎骑體体鬥斗鬧闹魚鱼鹽盐麵面麼么黃黄點点
+    黨党龍龙"""
+
+
+@functools.lru_cache(maxsize=None)
+def simplifications() -> Dict[int, int]:
+    pairs = "".join(TRADITIONAL.split())
+    return str.maketrans(pairs[::2], pairs[1::2])
+
+
+def simplified(text: str) -> str:
+    return text.translate(simplifications())
+
+
+def loosely(word: Any) -> str:
+    """A name or a choice, less the ways in which models vary it: file_name is fileName, and SHA-256 is sha256."""
+    return re.sub(r"(?<=.)[-_]", "", fold(word if isinstance(word, str) else to_json(word)))
+
+
+QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
+
+
+def unquoted(value: str) -> str:
+    value = value.strip()
+    wrapped = len(value) > 1 and QUOTES.get(value[0]) == value[-1] and value[-1] not in value[1:-1]
+    return value[1:-1] if wrapped else value
+
+
+def with_query(url: str, **values: Any) -> str:
+    return url + ("&" if "?" in url else "?") + urlencode(values, errors="replace")
+
+
 def digest(text: str, length: int) -> str:
     return hashlib.sha256(text.encode("utf-8", "replace")).hexdigest()[:length]
 
@@ -408,10 +456,6 @@ def same_secret(given: str, secret: str) -> bool:
 
 def random_id(prefix: str = "", size: int = 6) -> str:
     return prefix + os.urandom(size).hex()
-
-
-def local_time(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
-    return time.strftime(form, time.localtime(moment))
 
 
 def human_size(size: float) -> str:
@@ -597,6 +641,842 @@ def one_line(text: str, length: int) -> str:
 
 def diagnostic(text: str, length: int) -> str:
     return one_line(SECRETS.hide_broadly(without_colours(SECRETS.head(text, length + MAX_SECRET))), length)
+
+
+# ======================================================================================================================
+# Time
+# ======================================================================================================================
+# The family's zone, two calendars, and times as people say them. A moment is Unix time, and a day is its number as
+# `date.toordinal` counts. Nothing here does I/O, beyond loading a zone.
+
+MINUTE, HOUR, DAY = 60, 3600, 86400
+CLOCK_FLOOR = 1767225600  # 2026. A router has no clock of its own, and starts in the past until NTP has answered.
+Zone = Optional["datetime.tzinfo"]  # None is the machine's.
+
+# Zones that have one offset all year, and that people here name without needing the host to know any.
+FIXED_ZONES = dict.fromkeys(
+    """asia/shanghai asia/beijing asia/chongqing asia/hong_kong asia/macau asia/taipei asia/singapore prc beijing china
+    北京 北京时间 中国 上海 香港 台北 东八区""".split(),
+    "+8",
+)
+
+
+class Family:
+    zone: Zone = None  # In which every time is read, spoken and shown.
+
+
+@functools.lru_cache(maxsize=16)
+def parse_zone(text: str) -> "datetime.tzinfo":
+    """An offset such as +08:00 or UTC-5; or, where the host knows them, an IANA name or its city."""
+    import datetime
+
+    name = fold(unquoted(text[:60]))
+    offset = re.fullmatch(
+        r"(?:utc|gmt|z|(?=[+-]))(?:([+-])(0?\d|1[0-4])(?::?([0-5]\d))?)?", FIXED_ZONES.get(name, name)
+    )
+    if offset:
+        span = datetime.timedelta(hours=int(offset.group(2) or 0), minutes=int(offset.group(3) or 0))
+        return datetime.timezone(-span if offset.group(1) == "-" else span)
+    with contextlib.suppress(ImportError):  # Python 3.8 has none; Windows and OpenWrt have no zones for it.
+        import zoneinfo
+
+        with contextlib.suppress(KeyError, ValueError, OSError):  # The search below opens every zone that there is.
+            return zoneinfo.ZoneInfo(text if "/" in text else "")
+        known = {loosely(key): key for key in sorted(zoneinfo.available_timezones()) if "/" in key}
+        cities = {name.rpartition("/")[2]: key for name, key in known.items() if not key.startswith("Etc/")}
+        key = known.get(loosely(name)) or cities.get(loosely(name))
+        if key:
+            return zoneinfo.ZoneInfo(key)
+        if known:
+            raise Fault(
+                "That time zone is unknown. Write it like America/New_York or +08:00.",
+                "不认识这个时区，请写成 America/New_York 或 +08:00 这样的形式。",
+            )
+    raise Fault(
+        "This host knows no time zone by name. Give its offset, such as -05:00.",
+        "这台机器不认识时区名称，请给出时差，如 -05:00。",
+    )
+
+
+def default_zone(language: str) -> Zone:
+    """A container or a router is on UTC because no one has told it better."""
+    return parse_zone("+8") if language == "zh" and time.timezone == time.altzone == 0 else None
+
+
+def wall_clock(moment: float, zone: Zone) -> "datetime.datetime":
+    import datetime
+
+    return datetime.datetime.fromtimestamp(moment, datetime.timezone.utc).astimezone(zone)
+
+
+def local_time(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
+    return time.strftime(form, wall_clock(moment, Family.zone).timetuple() if Family.zone else time.localtime(moment))
+
+
+def moment_of(day: int, seconds: float, zone: Zone) -> float:
+    """When the clock on the wall shows so many seconds into a day."""
+    import datetime
+
+    return (datetime.datetime.fromordinal(day) + datetime.timedelta(seconds=seconds)).replace(tzinfo=zone).timestamp()
+
+
+def day_and_seconds(moment: float, zone: Zone) -> Tuple[int, int]:
+    wall = wall_clock(moment, zone)
+    return wall.toordinal(), wall.hour * HOUR + wall.minute * MINUTE + wall.second
+
+
+def check_clock() -> None:
+    if time.time() < CLOCK_FLOOR:
+        raise Fault(
+            "This machine's clock is not set yet, so it knows no date or time of day. Timers work.",
+            "本机时钟还没有校准，不知道日期和钟点。倒计时可以用。",
+        )
+
+
+# ---- Calendars -------------------------------------------------------------------------------------------------------
+
+# Each lunar year from 1900, in hex: the month that is doubled, if any; then a bit for each month that has 30 days.
+LUNAR_YEARS = """
+    816d2 00752 00ea5 5164a 0064b 00a9b 41556 0056a 00b59 21752 00752 61b25 00b25 00a4b 514ab 002ad 0056b 20b69 00da9
+    71d92 00e92 00d25 51a4d 00a56 002b6 415b5 006d4 00ea9 21e92 00e92 60d26 0052b 00a57 512b6 00b5a 006d4 30ec9 00749
+    71693 00a93 0052b 60a5b 00aad 0056a 41b55 00ba4 00b49 21a93 00a95 7152d 00536 00aad 515aa 005b2 00da5 31d4a 00d4a
+    80a95 00a97 00556 60ab5 00ad5 006d2 40ea5 00ea5 0064a 30c97 00a9b 7155a 0056a 00b69 51752 00b52 00b25 4164b 00a4b
+    814ab 002ad 0056d 60b69 00da9 00d92 41d25 00d25 a1a4d 00a56 002b6 605b5 006d5 00ea9 51e92 00e92 00d26 30a56 00a57
+    814d6 0035a 006d5 516c9 00749 00693 4152b 0052b 00a5b 2155a 0056a 71b55 00ba4 00b49 51a93 00a95 0052d 40aad 00ab5
+    915aa 005d2 00da5 61d4a 00d4a 00c95 4152e 00556 00ab5 215b2 006d2 60ea5 00725 0064b 50c97 00cab 0055a 30ad6 00b69
+    b1752 00b52 00b25 61a4b 00a4b 004ab 5055b 005ad 00b6a 21b52 00d92 71d25 00d25 00a55 514ad 004b6 005b5 30daa 00ec9
+    81e92 00e92 00d26 60a56 00a57 004d6 406d5 00755 00749 30e93 00693 7152b 0052b 00a5b 5155a 0056a 00b65 4174a 00b4a
+    81a95 00a95 0052d 60aad 00ab5 005aa 40ba5 00da5 00d4a 31c95 00c96 7194e 00556 00ab5 515b2 006d2 00ea5 40e4a 0068b
+    80c97 004ab 0055b 60ad6 00b6a 00752 41725 00b45 00a8b 2149b 004ab"""
+FIRST_LUNAR_DAY = 693626  # 1900-01-31
+# 清明 and 冬至: the day in 2000, and the days from each to the next. They are right from 2020 to 2099.
+SOLAR_TERMS = {1: (730214.8, 365.24242), 2: (730475.89, 365.24286)}
+WEEKDAYS = "一二三四五六日"
+ENGLISH_WEEKDAYS = "Monday Tuesday Wednesday Thursday Friday Saturday Sunday".split()
+
+
+def weekday(day: int) -> int:
+    return (day - 1) % 7
+
+
+def solar_date(day: int) -> Tuple[int, int, int]:
+    import datetime
+
+    return datetime.date.fromordinal(day).timetuple()[:3]
+
+
+def first_of(year: int, month: int = 1) -> int:
+    """The first day of a month, which may be counted on past December."""
+    import datetime
+
+    return datetime.date(year + (month - 1) // 12, (month - 1) % 12 + 1, 1).toordinal()
+
+
+@functools.lru_cache(maxsize=None)
+def lunar_years() -> List[Tuple[int, int]]:
+    """The first day of each, and its row."""
+    years, start = [], FIRST_LUNAR_DAY
+    for row in (int(word, 16) for word in LUNAR_YEARS.split()):
+        years.append((start, row))
+        start += 29 * (13 if row >> 16 else 12) + bin(row & 0xFFFF).count("1")
+    return years
+
+
+def lunar_date(day: int) -> Tuple[int, int, int]:
+    """A leap month is negative."""
+    index = bisect.bisect(lunar_years(), (day + 1,)) - 1
+    start, row = lunar_years()[index]
+    leap = row >> 16
+    for place, month in enumerate([*range(1, leap + 1), -leap, *range(leap + 1, 13)][not leap :]):
+        length = 29 + (row >> place & 1)
+        if 0 <= day - start < length:
+            return 1900 + index, month, day - start + 1
+        start += length
+    raise Fault("The lunar calendar is known from 1900 to 2100.", "只知道 1900 到 2100 年的农历。")
+
+
+def lunar_name(month: int, day: int) -> Text:
+    """With no month, only the day. Day -1 is a month's last."""
+    tens, ones = divmod(day, 10)
+    name = {-1: "最后一天", 10: "初十", 20: "二十", 30: "三十"}.get(day) or "初十廿"[tens] + NUMERALS[ones]
+    months = ["", *"正二三四五六七八九十冬腊"]
+    en = f"{'leap ' * (month < 0)}month {abs(month)}, " * bool(month) + (f"day {day}" if day > 0 else "last day")
+    return Text("lunar " + en, f"农历{'闰' * (month < 0)}{months[abs(month)]}{'月' * bool(month)}{name}")
+
+
+class Schedule(NamedTuple):
+    """Which days, and when on them. What is zero or empty may be anything. It is stored under these names."""
+
+    every: str = ""  # One of PERIODS, if it repeats.
+    seconds: float = 0  # Into the day. The small hours of its night lie past 24 hours.
+    weekdays: Sequence[int] = ()
+    nth: int = 0  # Of that weekday in its month. This and `day` are -1 for the last.
+    month: int = 0
+    day: int = 0
+    lunar: int = 0
+    term: int = 0
+
+    def fits(self, day: int) -> bool:
+        calendar = lunar_date if self.lunar else solar_date
+        year, month, number = calendar(day)
+        if (self.weekdays and weekday(day) not in self.weekdays) or self.month not in (0, month):
+            return False
+        if self.term:
+            first, length = SOLAR_TERMS[self.term]
+            return day == int(first + (year - 2000) * length)
+        if self.nth:
+            return self.nth == (number + 6) // 7 or (self.nth == -1 and calendar(day + 7)[1] != month)
+        wants_last = self.day == -1 or (self.every and self.day > number)  # A short month must not be passed over.
+        return self.day in (0, number) or bool(wants_last and calendar(day + 1)[2] == 1)
+
+    def next_after(self, moment: float) -> float:
+        days = itertools.count(day_and_seconds(moment, Family.zone)[0] - 1)
+        moments = (moment_of(day, self.seconds, Family.zone) for day in days if self.fits(day))
+        return next(each for each in moments if each > moment)
+
+    def words(self) -> Text:
+        en = ", ".join(ENGLISH_WEEKDAYS[each] for each in self.weekdays)
+        zh = "、".join("周" + WEEKDAYS[each] for each in self.weekdays)
+        clock = time.strftime("%H:%M", time.gmtime(self.seconds))
+        at = Text(f" at {clock}", clock) if self.seconds < DAY else Text(f" at {clock} that night", f"夜里{clock}")
+        if list(self.weekdays) == [0, 1, 2, 3, 4]:
+            unknown = Text(" (holidays and make-up workdays are not known)", "（不含调休，节假日也照常）")
+            return Text("every Monday to Friday", "每周一到周五") + at + unknown
+        if self.every in ("day", "week"):
+            return Text(f"every {en or 'day'}", f"每{zh or '天'}") + at
+        month = Text(f"month {self.month}, ", f"{self.month}月") if self.month else Text()
+        if self.lunar:
+            days = lunar_name(self.month, self.day)
+        elif self.term:
+            days = Text("Qingming", "清明") if self.term == 1 else Text("the winter solstice", "冬至")
+        elif self.nth > 0:
+            days = month + Text(f"{en} number {self.nth}", f"第{self.nth}个{zh}")
+        elif self.nth or self.day < 0:
+            days = month + Text(f"the last {en or 'day'}", f"最后一个{zh}" if zh else "最后一天")
+        else:
+            days = month + Text(f"day {self.day}", f"{self.day}日")
+        if self.day > (29 if self.lunar else 28) and (self.lunar or self.month in (0, 2)):
+            at += Text(" (in a shorter month, its last day)", "（没有这一天时改在月末）")
+        return Text(f"every {self.every} on ", "每年" if self.every == "year" else "每月") + days + at
+
+
+PERIODS = ("", "day", "week", "month", "year")
+
+
+def spoken_time(moment: float, zone: Zone = None) -> str:
+    wall = wall_clock(moment, zone or Family.zone)
+    day = tr(ENGLISH_WEEKDAYS[wall.weekday()], "星期" + WEEKDAYS[wall.weekday()])
+    return f"{wall:%Y-%m-%d %H:%M:%S} {day} (UTC{wall.isoformat(timespec='seconds')[19:25]})"
+
+
+def spoken_day(day: int, today: int) -> Text:
+    year, month, number = solar_date(day)
+    near = {0: Text("today, ", "今天"), 1: Text("tomorrow, ", "明天"), 2: Text("", "后天")}.get(day - today, Text())
+    en = f"{ENGLISH_WEEKDAYS[weekday(day)]} {year}-{month:02}-{number:02}"
+    zh = f"{year}年" * (year != solar_date(today)[0]) + f"{month}月{number}日星期{WEEKDAYS[weekday(day)]}"
+    return near + Text(en, zh)
+
+
+def spoken_span(seconds: float) -> Text:
+    """In its two largest units."""
+    left = max(0, round(seconds))
+    parts: List[Tuple[int, str, str]] = []
+    for size, en, zh in ((DAY, "d", "天"), (HOUR, "h", "小时"), (MINUTE, "min", "分钟"), (1, "s", "秒")):
+        count, left = divmod(left, size)
+        if count or parts or size == 1:
+            parts.append((count, en, zh))
+    parts = parts[: 2 if parts[1:] and parts[1][0] else 1]
+    return Text(" ".join(f"{count} {en}" for count, en, _ in parts), "".join(f"{count}{zh}" for count, _, zh in parts))
+
+
+# ---- Spoken times ----------------------------------------------------------------------------------------------------
+# A phrase is tidied by REWRITES, and then taken apart from left to right, each time by the longest match in
+# TIME_WORDS. It is refused if anything is left over, is said twice, or has two readings that are both likely.
+
+NUMERALS = "零一二三四五六七八九"
+NUMERAL_DIGITS = str.maketrans(NUMERALS + "〇两点", "012345678902.", "个")
+ENGLISH_NUMBERS = """00 oh, 1 one first, 2 two second, 3 three third, 4 four fourth, 5 five fifth, 6 six sixth,
+    7 seven seventh, 8 eight eighth, 9 nine ninth, 10 ten tenth, 11 eleven eleventh, 12 twelve twelfth,
+    13 thirteen thirteenth, 14 fourteen fourteenth, 15 fifteen fifteenth, 16 sixteen sixteenth,
+    17 seventeen seventeenth, 18 eighteen eighteenth, 19 nineteen nineteenth, 20 twenty twentieth, 30 thirty thirtieth,
+    40 forty, 50 fifty, 60 sixty, 70 seventy, 80 eighty, 90 ninety"""
+
+
+def read_numeral(text: str) -> float:
+    """A number in digits or in Chinese: 25, 二十五, 二〇二七, 一百二, 一点五, 两个半."""
+    text = text.translate(NUMERAL_DIGITS)
+    if text.endswith("半"):
+        return read_numeral(text[:-1]) + 0.5
+    for unit, size in (("百", 100), ("十", 10)):
+        high, found, low = text.partition(unit)
+        if found:
+            place = size // 10 if len(low) == 1 and low.isdigit() else 1
+            return read_numeral(high or "1") * size + read_numeral(low) * place
+    return float(text or 0)
+
+
+def english_digits(text: str) -> str:
+    """Digits in place of the words for numbers below a hundred. An ordinal ends in "th"."""
+    digits: Table = {}
+    for number, *words in map(str.split, ENGLISH_NUMBERS.split(",")):
+        digits.update(zip(words, (number + "§" * number.endswith("0") * (number != "10"), number + "th")))
+    text = re.sub(r"[a-z]+", lambda word: digits.get(word.group(), word.group()), text)
+    return re.sub(r"0§[ -](?=\d(?!\d))|§", "", text)  # Ones take the place of the zero of their tens.
+
+
+# A pattern, two spaces, and what takes its place. Those after the blank line see English numbers as digits.
+REWRITES = r"""
+    (?<!the )(?<!twenty[ -])\bsecond\b  sec
+    \b(an? )?half([ -]an?)?[ -](hour|minute)  0.5 \3
+    \b(three|3) quarters of an hour  45 min
+    \b(a )?quarter( of an|-)? ?hour  15 min
+    \b(a )?quarter(?= (past|after|to|till|before)\b)  15
+    \bhalf(?= past)  30
+    \ban?(?= (sec|min|hour|day|week|month|year))  1
+    \b(a )?fortnight  2 weeks
+
+    ’  '
+    (?<![a-z])([ap])\.?m\b\.?  \1m
+    (?<=\d) and a half  .5
+    (?<=\d) (hour|minute|year)s? and a half  .5 \1
+    \b(mon|tues|wednes|thurs|fri|satur|sun)days\b  every \1day
+    \bmon(day)?\b  周一
+    \btue(s|sday)?\b  周二
+    \bwed(nesday)?\b  周三
+    \bthu(rs?|rsday)?\b  周四
+    \bfri(day)?\b  周五
+    \bsat(urday)?\b  周六
+    \bsun(day)?\b  周日
+    \bjan(uary)?\b\.?  1月
+    \bfeb(ruary)?\b\.?  2月
+    \bmar(ch)?\b\.?  3月
+    \bapr(il)?\b\.?  4月
+    \bmay\b  5月
+    \bjune?\b  6月
+    \bjuly?\b  7月
+    \baug(ust)?\b\.?  8月
+    \bsep(t|tember)?\b\.?  9月
+    \boct(ober)?\b\.?  10月
+    \bnov(ember)?\b\.?  11月
+    \bdec(ember)?\b\.?  12月
+    (?<=\d)(st|nd|rd|th)\b  号
+    (?<=[^ -~零一二两三四五六七八九十]) | (?=[^ -~零一二两三四五六七八九十])()  \1
+    星期|礼拜  周
+    钟头  小时
+    俩  两个
+    廿  二十
+    卅  三十
+    周(天|7(?![\d点时:]))  周日
+    (?<![\d十])[一1]刻  15分
+    (?<![\d十])[两二2]刻  30分
+    (?<![\d十])[三3]刻  45分
+    (?<=点)([一二三四五])([零一二三四五六七八九])(?=分|$)  \1十\2
+    十零  十
+    (小时|分钟?|年)半(?!夜)钟?  半\1
+    月份  月
+"""
+
+# What may stand for a number in TIME_WORDS.
+COUNT = r"(?:\d{1,2}(?!\d)|[一二三四五]?十[一二三四五六七八九]?|[零〇]?[零〇一二两三四五六七八九])"
+AMOUNT = (
+    r"(?:(?:\d{1,9}(?:\.\d+)?|(?:[一二两三四五六七八九]百零?)?(?:[一二三四五六七八九]?十)?[一二三四五六七八九]?|两)"
+    r"(?:点[零一二三四五六七八九]{1,2}(?=个?小时))?个?半?(?<=[^ a-z]))"
+)
+NUMBER_PATTERNS = {
+    "year": r"\d{4}|二[零〇][零〇一二三四五六七八九]{2}",
+    "second": COUNT + r"(?:\.\d+)?",
+    "digit": "[1-7]",
+    "weekdays": "[一二三四五六日](?:(?:[、,和及与跟/&到至~ -]|and|to|through|thru)*(?:每?周[一二三四五六日]|"
+    "[一二三四五六日](?![点时:月号]|(?<=二)十)))*",
+}
+
+# A pattern, two spaces, and what it says. <name> is a number which says that. The fields are those of a Schedule, and:
+#   days, weeks, months, years   from this one        in_…    a span, which `ahead` or `shift` gives a direction
+#   part                         one of DAY_PARTS     exact   the hour is one of 24
+#   lunar                        2 for a festival     before  minutes short of the hour
+TIME_WORDS = r"""
+    [ ,.!?。、的]|^(?:请|[改定设换推挪]?[在于到为成])|左右|整|准时|的?时候|大约|大概|约|那天|当天|这天|周|月  -
+    (?:提醒|叫|喊)我?(?:一下)?|[阳公国新西]历|倒?计时|定时|[吧啊呀哦呃嗯就]|那个  -
+    at|on|(?:in )?the|of|around|about|sharp|for|o'?clock|this(?:coming)?|this coming|coming|@  -
+
+    今[天日儿]?个?儿?|today|this(?= (?:morning|afternoon|evening))  days=0
+    明[天日儿]?个?儿?|tomorrow|tmrw?  days=1
+    后[天日儿]个?|^后(?=[早晚])|day after tomorrow  days=2
+    大后[天日]  days=3
+    大大后天  days=4
+    昨[天日]?|yesterday  days=-1
+    前天|day before yesterday  days=-2
+    tonight|tonite  days=0 part=8
+    [这本]个?(?=周)|this week  weeks=0
+    下一?个?(?=周)|next(?=周| weekend)|next week  weeks=1
+    下个?下个?(?=周)|week after next  weeks=2
+    上一?个?(?=周)|last week  weeks=-1
+    [这本]个?(?=月)|this month  months=0
+    下一?个?(?=月)|next month  months=1
+    下个?下个?(?=月)  months=2
+    上一?个?(?=月)|last month  months=-1
+    今年|this year  years=0
+    明年|来年|next year  years=1
+    后年  years=2
+    去年|last year  years=-1
+
+    每逢?个?|逢|every|each  repeats=1
+    每一?[天日]|天天|每(?=[早晚])|every ?day|each day|daily  every=1
+    nightly  every=1 part=8
+    每逢?一?个?(?=周)|(?:every|each) week|weekly  every=2
+    每逢?一?个?(?=月)|(?:every|each) month|monthly  every=3
+    每一?年|年年|(?:every|each) year|yearly|annually  every=4
+    周<weekdays>  -
+    周<digit>(?![\d点时:])  -
+    周末|双休日|weekend  weekend=1
+    weekends  weekend=1 repeats=1
+    工作日|上班日|平日|weekdays?|work ?days?|working days?  workdays=1
+    第<nth>个(?=周)|<nth>号(?=周.(?:of|in))  -
+    最后一个(?=周)|last(?=周.(?:of|in))  nth=-1
+    of(?: the)? month  -
+
+    元旦节?|new year'?s(?: day)?  month=1 day=1
+    (?<!七夕)情人节|valentine'?s(?: day)?  month=2 day=14
+    (?:三八)?妇女节|三八节|女神节|women'?s day  month=3 day=8
+    植树节  month=3 day=12
+    愚人节|april fool'?s'?(?: day)?|4月fool'?s'?(?: day)?  month=4 day=1
+    (?:五一)?劳动节|五一节?  month=5 day=1
+    (?:五四)?青年节  month=5 day=4
+    母亲节|mother'?s day  month=5 nth=2 digit=7
+    (?:六一)?儿童节|六一节?|children'?s day  month=6 day=1
+    父亲节|father'?s day  month=6 nth=3 digit=7
+    (?:七一)?建党节  month=7 day=1
+    (?:八一)?建军节  month=8 day=1
+    教师节  month=9 day=10
+    (?:十一)?国庆节?|^十一(?=[早上中下晚那当]|$)|national day  month=10 day=1
+    万圣[节夜]|halloween  month=10 day=31
+    双十一|双11|光棍节  month=11 day=11
+    感恩节|thanksgiving(?: day)?  month=11 nth=4 digit=4
+    双十二|双12  month=12 day=12
+    平安夜|christmas eve  month=12 day=24
+    圣诞节?|christmas(?: day)?|xmas  month=12 day=25
+    跨年夜?|new year'?s eve  month=12 day=31
+    春节|过年|农历新年|大?年初一|(?:chinese|lunar) new year(?:'?s(?: day)?)?|spring festival  lunar=2 month=1 day=1
+    元宵节?|lantern festival  lunar=2 month=1 day=15
+    (?:二月二)?龙抬头|(?<!历)二月二(?![号日十])  lunar=2 month=2 day=2
+    端午节?|dragon boat festival  lunar=2 month=5 day=5
+    七夕(?:情人)?节?|(?<!历)七月七(?![号日])|qixi(?: festival)?  lunar=2 month=7 day=7
+    中元节|(?<!历)七月十五(?![号日])  lunar=2 month=7 day=15
+    中秋节?|(?<!历)八月十五(?![号日])|mid[ -]autumn(?: festival)?  lunar=2 month=8 day=15
+    重阳节?|double 9号festival  lunar=2 month=9 day=9
+    腊八节?|laba(?: festival)?  lunar=2 month=12 day=8
+    小年夜?  lunar=2 month=12 day=23
+    除夕夜?|大年夜|大?年三十儿?|腊月三十|(?:chinese|lunar) new year'?s eve  lunar=2 month=12 day=-1
+    清明节?|qingming(?: festival)?  term=1
+    冬至节?|winter solstice  term=2
+
+    <year>年  -
+    <year>[-/.]<month>[-/.]<day>[日号t]?  exact=1
+    (?<=[,号月 ])(?=20\d\d)<year>(?![:点])  -
+    (?<![午上晨晚])(?<!at )<month>[-/]<day>(?![点时:]| ?[ap]m)[日号]?  -
+    <month>\.<day>[日号]  -
+    <month>(?=月)  -
+    <month>月(?:the )?<day>(?![点时:]| ?[ap]m)[日号]?  -
+    元(?=月)  month=1
+    元月<day>[日号]?  month=1
+    <day>[日号]|<day> (?=\d\d?月)  -
+    月[底末]|最后一天|(?:last day|end)(?= of)  day=-1
+    月初|1号day|(?:start|beginning)(?= of)  day=1
+    年底|年末|end of(?: the)? year  month=12 day=-1
+    [农阴旧]历|lunar  lunar=1
+    闰  lunar=1 leap=1
+    月?初<day>[日号]?  lunar=1
+    (?<=[历月])<day>(?![点时:月\d])  -
+    正月|大年  lunar=1 month=1
+    大年<day>  lunar=1 month=1
+    冬月  lunar=1 month=11
+    腊月  lunar=1 month=12
+
+    凌晨  part=1
+    一?大?清?早[上晨间]?|清晨|晨|(?:early )?morning  part=2
+    上午|上昼  part=3
+    中午|正午|晌午|noon|midday|lunch ?time  part=4
+    下午|午后|afternoon  part=5
+    傍晚|黄昏  part=6
+    evening  part=7
+    晚[上间黑]?|夜晚|night  part=8
+    夜[里间]?|深夜|半夜  part=9
+    午夜|midnight  part=10
+    am  part=11
+    pm  part=12
+    <hour>[点时]钟?  -
+    <hour>[点时]钟?半钟?  minute=30
+    <hour>[点时]钟?(?:[过零]|(?=\d\d|.?十|..?分))<minute>(?:分钟?)?(?:<second>秒)?  -
+    差<before>(?:分钟?)?  -
+    (?=\d\d)<hour>:(?=\d\d)<minute>(?::<second>)?  exact=1
+    <hour>:(?=\d\d)<minute>(?::<second>)?  -
+    <hour>(?:[ .](?=\d\d)<minute>)?(?= ?(?:[ap]m|o'?clock|noon|midnight|in the|at night|this [mae]|to[dmn]))  -
+    (?:at |(?<=[午晨上]))<hour>(?:[ .](?=\d\d)<minute>)?(?![:月日号点时/-]| (?:min|past|after|to |till|before))  -
+    (?<=[a-z] )<hour>$  -
+    (?!0)<hour> (?=\d\d)<minute>(?![:月日号点时])  -
+    <minute>(?: min(?:ute)?s?)? (?:past|after) <hour>  -
+    (?=15|2[05]|10 (?!\w+ 1[12])|5 \w+ [1-5]\b|\d+ min)<before>(?: min(?:ute)?s?)? (?:to|till|before) <hour>  -
+    (?:这个?|同一|相同|同样的?)(?:时候|时间|点儿?)|这会儿|此时|(?:this|same) time  same=1
+    现在|马上|立[刻即]|(?:right )?now  in_seconds=0
+
+    <in_seconds>(?:秒钟?|[ -]?(?:seconds?|secs?|s))  -
+    <in_minutes>(?:分钟?|[ -]?(?:minutes?|mins?|m))  -
+    <in_hours>(?:个?小时|[ -]?(?:hours?|hrs?|h))  -
+    <in_days>(?:天|日(?=[以之]?[后前])|[ -]?(?:days?|d))  -
+    <in_weeks>(?:周(?![一二三四五六日末])|[ -]?weeks?)  -
+    <in_months>(?:(?<=[个半])个?月|[ -]?months?)  -
+    <in_years>(?:年|[ -]?years?)  -
+    (?<=[时天钟分])[零又]|and|'? ?time|timer  -
+    [以之过]?后|[再等]?过了?|[再等]|in|after|later|from (?:now|today)|^\+|^pt?(?=\d)|从?现在(?:起|开始)  ahead=1
+    [以之]?前|ago|before  ahead=-1
+    推迟|推后|延[后迟长]|[往向]后[推延挪]?|顺延|晚(?=.{1,5}[分小天])  shift=1
+    提[前早]|[往向]前[推提挪]?|earlier  shift=-1
+"""
+
+# The hours that each part of the day may mean, and the one that it means alone. Past 24 is in the following night.
+DAY_PARTS = {
+    1: (range(7), None),  # 凌晨
+    2: (range(1, 12), 8),  # 早上
+    3: (range(1, 13), 9),  # 上午
+    4: (range(10, 15), 12),  # 中午
+    5: (range(12, 24), 15),  # 下午
+    6: (range(16, 21), 18),  # 傍晚
+    7: (range(16, 24), 19),  # Evening
+    8: (range(17, 29), 20),  # 晚上
+    9: (range(19, 30), None),  # 夜里
+    10: (range(23, 27), 24),  # 午夜
+    11: (range(12), None),  # am
+    12: (range(12, 24), None),  # pm
+}
+# What an hour means on a later day, when no part of the day is named. Five is as likely to be either.
+USUAL_HOURS = {1: 13, 2: 14, 3: 15, 4: 16, **{hour: hour for hour in range(6, 13)}}
+DATE_FIELDS = {*Schedule._fields, *"days weeks months years year leap".split()}
+MAX_PHRASE = 100  # Characters.
+
+UNREADABLE = Text(
+    "That time cannot be read. Give one, such as: tomorrow 7:30 am, every Monday 16:00, 2030-01-31 19:30.",
+    "看不懂这个时间。请只给一个，如：明天早上7点半、每周一16:00、2030-01-31 19:30。",
+)
+IMPOSSIBLE = Text("There is no such day or time.", "没有这样的日期或时间。")
+PAST = Text("That is in the past, or over ten years off.", "这个时间已经过去，或在十年以后。")
+WHICH_HOUR = Text("Say the hour, and whether in the morning or later.", "请说明是几点，上午还是下午。")
+WHICH_DAY = Text("Say which day; one for each reminder.", "请说明是哪一天，一次只能一个。")
+
+
+def table_rows(table: str) -> List[Tuple[str, str]]:
+    return re.findall(r"^ {4}(\S.*?)  (.*)$", table, re.M)
+
+
+@functools.lru_cache(maxsize=None)
+def time_words() -> List[Tuple["re.Pattern[str]", str]]:
+    def number(found: "re.Match[str]") -> str:
+        name = found.group(1)
+        pattern = NUMBER_PATTERNS.get(name, AMOUNT if name.startswith("in_") else COUNT)
+        return f"(?P<{name}__{found.start()}>{pattern})"
+
+    whole = r"(?:{})(?!(?<=[a-z])[a-z]|(?<=\d)\d)"  # No match ends inside a word or a number.
+    rows = ((re.sub(r"<(\w+)>", number, pattern), says) for pattern, says in table_rows(TIME_WORDS))
+    return [(re.compile(whole.format(pattern)), says) for pattern, says in rows]
+
+
+def tidy_phrase(text: str) -> str:
+    text = " ".join(simplified(unicodedata.normalize("NFKC", text)).lower().split())
+    for place, half in enumerate(REWRITES.split("\n\n")):
+        text = english_digits(text) if place else text
+        for pattern, replacement in table_rows(half):
+            text = re.sub(pattern, replacement, text, flags=re.A)
+    return text
+
+
+def read_weekdays(text: str) -> List[int]:
+    days: List[int] = []
+    for through, name in re.findall(rf"(到|至|~|-|to|thr)?[^{WEEKDAYS}]*?([{WEEKDAYS}])", text):
+        day = WEEKDAYS.index(name)
+        days += [(days[-1] + step) % 7 for step in range(1, (day - days[-1]) % 7 + 1)] if through else [day]
+    return sorted(set(days))
+
+
+class Due(NamedTuple):
+    moment: float
+    repeat: Optional[Schedule] = None
+    is_timer: bool = False  # It was given as a span, and so does not move when the clock is put right.
+
+
+class TimePhrase:
+    """What a phrase says. Each of its refusals ends with today's date, which the model does not know."""
+
+    def __init__(self, text: str, now: float, zone: Zone = None) -> None:
+        self._now, self._zone = now, zone or Family.zone
+        self._said: Json = {}
+        self._parts: List[int] = []
+        if len(text) > MAX_PHRASE:
+            raise self._refusal(UNREADABLE)
+        text = self._take_zone(tidy_phrase(unquoted(text)))
+        self._today, self._seconds = day_and_seconds(now, self._zone)
+        starting = re.fullmatch(r"(?:从|from )?(?P<day>.+)(?:开始|起|onwards?)(?P<rest>.*(?:每|天天).*)", text)
+        starting = starting or re.fullmatch(r"(?P<rest>.*(?:every|daily).*)(?:starting|from)(?P<day>.+)", text)
+        self._start = TimePhrase(starting.group("day"), now).day() if starting else 0
+        self._scan(starting.group("rest") if starting else text)
+
+    def _refusal(self, why: Text) -> Fault:
+        now = local_time(self._now), weekday(day_and_seconds(self._now, Family.zone)[0])
+        return Fault(
+            why
+            + Text(f" It is now {now[0]}, {ENGLISH_WEEKDAYS[now[1]]}.", f"现在是 {now[0]}，星期{WEEKDAYS[now[1]]}。")
+        )
+
+    def _take_zone(self, text: str) -> str:
+        is_dated = re.match(r"\d{4}-", text)  # Otherwise 8:00-09:00 is from eight to nine.
+        offset = rf"(?:(?:utc|gmt)[+-]\d\d?(?::?\d\d)?|[+{'-' if is_dated else ''}]\d\d:?\d\d)"
+        found = re.search(rf"北京时间|(?<=:\d\d)(?:\.\d+)? ?(z|utc|gmt|{offset})$", text)
+        if not found:
+            return text
+        self._zone = parse_zone(found.group(1) or found.group())
+        return text[: found.start(1) if found.group(1) else found.start()] + text[found.end() :]
+
+    def _scan(self, text: str) -> None:
+        place = 0
+        while place < len(text):
+            matches = ((pattern.match(text, place), says) for pattern, says in time_words())
+            found, says = max(matches, key=lambda pair: pair[0].end() if pair[0] else 0)
+            if not found or found.end() == place:
+                raise self._refusal(UNREADABLE)
+            numbers = [(name.partition("__")[0], word) for name, word in found.groupdict().items() if word is not None]
+            for name, word in numbers + re.findall(r"(\w+)=(\S+)", says):
+                self._note(name, word)
+            place = found.end()
+
+    def _note(self, name: str, word: str) -> None:
+        if name == "part":
+            self._parts.append(int(word))
+            return
+        value: Any = read_weekdays(word) if name == "weekdays" else read_numeral(word)
+        if name in ("digit", "weekend", "workdays"):
+            self._said[name] = True
+            name, value = "weekdays", {"weekend": [5, 6], "workdays": [0, 1, 2, 3, 4]}.get(name, [int(value) - 1])
+        elif name == "lunar":
+            value = max(value, self._said.pop(name, 0))
+        may_recur = name in ("month", "day", "exact", "ahead", "repeats", "every") and self._said.get(name) == value
+        if not word or (name in self._said and not may_recur):
+            raise self._refusal(UNREADABLE)
+        self._said[name] = int(value) if name != "weekdays" and value.is_integer() else value
+
+    # Spans
+
+    def _span(self, start: int) -> Optional[float]:
+        """The seconds that it says to wait. Whole days and months become a date instead, counted from `start`."""
+        said = self._said
+        spans = {name[3:]: said.pop(name) for name in list(said) if name.startswith("in_")}
+        sign = said.pop("shift", 0) or said.pop("ahead", 0)
+        said.pop("ahead", 0)
+        if not spans and not sign:
+            return None
+        days = spans.pop("days", 0) + 7 * spans.pop("weeks", 0)
+        months, half = divmod(spans.pop("months", 0) + 12 * spans.pop("years", 0), 1)
+        days += 30 * half
+        if spans and not (months or self._parts or said.keys() - {"days"} or said.get("days")):
+            seconds = days * DAY + spans.get("hours", 0) * HOUR + spans.get("minutes", 0) * MINUTE
+            return float((sign or 1) * (seconds + spans.get("seconds", 0)))
+        if spans or not (sign and (days or months)) or days % 1 or months > 1200 or days > 36600:
+            raise self._refusal(UNREADABLE)
+        dates = said.keys() & DATE_FIELDS
+        if dates == {"weekdays"} and not (months or days % 7):
+            said["weeks"] = int(sign * days // 7)
+        elif dates == {"day"} and not days:
+            said["months"] = int(sign * months)
+        elif dates & {"month", "term"} and not months and days < 100:  # 春节前三天
+            said["offset"] = int(sign * days)
+        elif dates:
+            raise self._refusal(UNREADABLE)
+        else:
+            year, month, number = solar_date(start)
+            month += int(sign * months)
+            same_date = min(first_of(year, month) + number - 1, first_of(year, month + 1) - 1)
+            said.update(days=same_date + int(sign * days) - self._today, counted=1)
+        return None
+
+    # Days
+
+    def _schedule(self) -> Schedule:
+        said = self._said
+        schedule = Schedule(**{name: said[name] for name in Schedule._fields[2:] if name in said})
+        _, _, weekdays, nth, month, day, lunar, term = schedule
+        longest = 30 if lunar else first_of(2000, (month or 1) + 1) - first_of(2000, month or 1)
+        if 0 in map(said.get, ("month", "day", "nth")) or month > 12 or day > longest or nth > 4:
+            raise self._refusal(IMPOSSIBLE)
+        if not 0 < said.get("year", 1) < 9999:
+            raise self._refusal(IMPOSSIBLE)
+        period = "year" if month or term else "month" if day or nth else "week" if weekdays else "day"
+        every = PERIODS[said.get("every", 0)]
+        is_habit = len(weekdays) > 2 and "weeks" not in said  # As in 周一到周五.
+        is_vague = bool(month or lunar) and not (day or nth)
+        is_vague |= every not in ("", period) and (every, period) != ("day", "week")
+        if every or is_habit or "repeats" in said:
+            is_vague |= bool(said.keys() & {"days", "weeks", "months", "years", "year", "leap", "offset"})
+            is_vague |= bool(weekdays and day)
+            schedule = schedule._replace(every=period)
+        else:
+            needs = {"weeks": weekdays, "months": day or nth, "years": month or term, "year": month or term}
+            is_vague |= not all(needs[name] for name in needs if name in said)
+            is_vague |= len(weekdays) > 1 and "weekend" not in said
+            is_vague |= bool(lunar and "months" in said)
+        if is_vague or (self._start and not schedule.every):
+            raise self._refusal(WHICH_DAY)
+        return schedule._replace(month=-month) if "leap" in said else schedule
+
+    def _window(self) -> Optional[range]:
+        """The days to which such words as "next week" or a year keep it."""
+        said, today = self._said, self._today
+        year, month, _ = solar_date(today)
+        windows = []
+        if "days" in said:
+            windows.append(range(today + said["days"], today + said["days"] + 1))
+        if "weeks" in said:
+            monday = today - weekday(today) + 7 * said["weeks"]
+            windows.append(range(monday, monday + 7))
+        if "months" in said:
+            windows.append(range(first_of(year, month + said["months"]), first_of(year, month + said["months"] + 1)))
+        if said.keys() & {"year", "years"}:
+            windows.append(self._year(said.get("year", year + said.get("years", 0))))
+        return range(max(w.start for w in windows), min(w.stop for w in windows)) if windows else None
+
+    def _year(self, year: int) -> range:
+        """Around the two new years, "this year" and "next year" may be of either calendar."""
+        said, solar = self._said, range(first_of(year), first_of(year + 1))
+        if "lunar" not in said or not 1900 <= year < 2100:
+            return solar
+        starts, lunar_now = [start for start, _ in lunar_years()], lunar_date(self._today)[0]
+        if "year" in said and said["lunar"] == 1:
+            return range(starts[year - 1900], starts[year - 1899])
+        if said.get("years") == 0:
+            return range(solar.start, max(solar.stop, starts[lunar_now - 1899]))
+        is_between = lunar_now < solar_date(self._today)[0]
+        if said.get("years", 0) > 0 and said["month"] in ((1,) if is_between else (11, 12)):
+            raise self._refusal(Text("Give the year as a number, or leave it out.", "请说出具体年份，或不说年份。"))
+        return solar
+
+    def _days(self, schedule: Schedule) -> Iterator[int]:
+        """Those that it may mean. Yesterday is among them, since its night reaches into today."""
+        window, checked = self._window(), ()
+        if schedule.day:  # A weekday beside a date confirms it, and must not send us to another year.
+            schedule, checked = schedule._replace(weekdays=()), cast(Any, schedule.weekdays)
+        if window is None:
+            window = range(self._today - 1, self._today + (385 if schedule.lunar else 1462))
+        elif window == range(self._today, self._today + 1):
+            window = range(self._today - (not schedule.day and not schedule.weekdays), window.stop)
+        is_found = False
+        for day in filter(schedule.fits, window):
+            if checked and day >= self._today and weekday(day) not in checked:
+                raise self._refusal(Text("That date is not on that weekday.", "日期和星期对不上。"))
+            is_found = True
+            yield day + self._said.get("offset", 0)
+        if not is_found:
+            raise self._refusal(IMPOSSIBLE)
+
+    def day(self) -> int:
+        """The one day that it names: the next such, or else one in the past."""
+        if self._span(self._today) is not None:
+            return self._today
+        schedule = self._schedule()
+        if schedule.every or not self._said.keys() & DATE_FIELDS:
+            raise self._refusal(WHICH_DAY)
+        for day in self._days(schedule):
+            if day >= self._today:
+                break
+        return day
+
+    # Hours
+
+    def _time_of_day(self, usual: float, earlier: Optional[float], is_next: bool) -> float:
+        """In seconds. `usual` is for when it says none, and `earlier` is that of what is being moved."""
+        said = self._said
+        spans = [DAY_PARTS[part][0] for part in self._parts]
+        if "hour" not in said:
+            if "before" in said or len(spans) > 1:
+                raise self._refusal(UNREADABLE)
+            if not spans:
+                return self._seconds if "same" in said else usual
+            if DAY_PARTS[self._parts[0]][1] is None or "same" in said:
+                raise self._refusal(WHICH_HOUR)
+            return cast(int, DAY_PARTS[self._parts[0]][1]) * HOUR
+        hour, minutes, second = said["hour"], said.get("minute", 0) + said.get("before", 0), said.get("second", 0)
+        if hour > 24 or max(minutes, second) >= 60 or "same" in said or {"minute", "before"} <= said.keys():
+            raise self._refusal(IMPOSSIBLE)
+        rest = (-minutes if "before" in said else minutes) * MINUTE + second
+        hours = [hour] if hour > 12 else [hour % 12, hour % 12 + 12, hour % 12 + 24]
+        if spans:
+            hours = [each for each in hours if all(each in span or each - 24 in span for span in spans)]
+        elif "exact" in said or hour not in range(1, 13):
+            hours = [hour]
+        elif earlier is not None:
+            hours = [each for each in hours if 5 <= each <= 24 or earlier < 7 * HOUR]
+            hours.sort(key=lambda each: abs(each * HOUR - earlier))
+        elif is_next:
+            hours = [each for each in hours if each * HOUR + rest > self._seconds] or [hour % 12 + 36]
+            is_unlikely = hours[0] in range(25, 30) and hours[0] * HOUR - self._seconds > 8 * HOUR  # 三点, at dinner.
+            hours = [] if is_unlikely else hours if "days" in said else [hours[0] % 24]
+            hours = [hour] if "days" in said and hours and hours[0] > 24 else hours  # Of today, it is past.
+        else:
+            hours = [USUAL_HOURS[hour]] if hour in USUAL_HOURS else []
+        if not hours:
+            raise self._refusal(WHICH_HOUR)
+        return float(hours[0] * HOUR + rest)
+
+    def moment(self) -> float:
+        """Past or future. A date alone is its start."""
+        span = self._span(self._today)
+        if span is not None:
+            return self._now + span
+        seconds = self._time_of_day(self._seconds if "counted" in self._said else 0, None, False)
+        if self._said.keys() & DATE_FIELDS:
+            return moment_of(self.day(), seconds, self._zone)
+        return self.due().moment
+
+    def due(self, earlier: Optional[Due] = None) -> Due:
+        """When it next comes. What it does not say is kept from `earlier`, which is being moved."""
+        said, now, is_shift = self._said, self._now, "shift" in self._said
+        if not (said or self._parts) or (is_shift and not earlier):
+            raise self._refusal(UNREADABLE)
+        day, seconds = day_and_seconds(earlier.moment, self._zone) if earlier else (0, None)
+        repeat = earlier.repeat if earlier else None
+        span = self._span(day if is_shift else self._today)
+        if span is not None and earlier and is_shift:
+            due = earlier._replace(moment=earlier.moment + span)
+        elif span is not None:
+            due = Due(now + span, repeat, is_timer=True)
+        else:
+            check_clock()
+            due = self._on_the_clock(day, seconds, repeat)
+        if not now - MINUTE < due.moment < now + 3660 * DAY:
+            raise self._refusal(PAST)
+        return due
+
+    def _on_the_clock(self, earlier_day: int, earlier_seconds: Optional[int], repeat: Optional[Schedule]) -> Due:
+        said, now, schedule = self._said, self._now, self._schedule()
+        dates = said.keys() & DATE_FIELDS
+        if not (dates or schedule.every or self._parts or "hour" in said):
+            raise self._refusal(UNREADABLE)
+        usual = earlier_seconds if earlier_seconds is not None else self._seconds if "counted" in said else 9 * HOUR
+        is_next = not schedule.every and (not dates or (dates == {"days"} and said["days"] == 0))
+        seconds = self._time_of_day(usual, earlier_seconds, is_next)
+        if schedule.every or (repeat and not dates):
+            if moment_of(self._today, 0, self._zone) != moment_of(self._today, 0, Family.zone):
+                raise self._refusal(
+                    Text("A repeat is in local time. Name no zone.", "重复提醒按本地时间，请不要带时区。")
+                )
+            repeat = (schedule if schedule.every else cast(Schedule, repeat))._replace(seconds=seconds)
+            start = moment_of(self._start, min(seconds, DAY) - 1, self._zone) if self._start else now
+            return Due(repeat.next_after(max(now, start)), repeat)
+        if earlier_day and not dates and moment_of(earlier_day, seconds, self._zone) > now:
+            return Due(moment_of(earlier_day, seconds, self._zone), repeat)
+        is_one_day = bool(schedule.month or schedule.term or "days" in said)  # Not to be put off for a year.
+        for day in self._days(schedule):
+            moment = moment_of(day, seconds, self._zone)
+            if moment > now - MINUTE * is_one_day:
+                return Due(moment, repeat)
+            if day - said.get("offset", 0) >= self._today and is_one_day:
+                break
+        raise self._refusal(PAST if "hour" in said or self._parts or day != self._today else WHICH_HOUR)
 
 
 # ======================================================================================================================
@@ -1016,6 +1896,7 @@ log = Log()
 WINDOWS = sys.platform == "win32"
 CONSOLE_ENCODING = "oem" if WINDOWS else "utf-8"  # What the system's own commands print.
 OPTION_MARKS = ("-", "/") if WINDOWS else ("-",)
+RUN_ID = f"{os.getpid()}-{random_id()}"
 OWNER_VARIABLE = "XIAOZHI_BRIDGE_CHILD"  # Marks our children and all their descendants, however they detach.
 
 if sys.platform == "win32":
@@ -1087,6 +1968,12 @@ if sys.platform == "win32":
     def uptime_seconds() -> float:
         kernel32.GetTickCount64.restype = ctypes.c_uint64
         return float(kernel32.GetTickCount64() / 1000)
+
+    def boot_id() -> str:
+        return RUN_ID  # Windows has none.
+
+    def seconds_asleep() -> float:
+        return 0  # Its monotonic clock runs on.
 
     def disk_paths() -> List[str]:
         drives = kernel32.GetLogicalDrives()
@@ -1190,6 +2077,17 @@ else:
             return time.time() - int(re.findall(r"\d+", _output("sysctl", "-n", "kern.boottime"))[0])
         return float(_proc("uptime").split()[0])
 
+    def boot_id() -> str:
+        with contextlib.suppress(OSError):
+            return _proc("sys/kernel/random/boot_id").strip()
+        return RUN_ID
+
+    def seconds_asleep() -> float:
+        """What the monotonic clock has missed."""
+        names = ("CLOCK_BOOTTIME", "CLOCK_MONOTONIC") if HAS_PROC else ("CLOCK_MONOTONIC_RAW", "CLOCK_UPTIME_RAW")
+        whole, awake = (time.clock_gettime(getattr(time, name)) for name in names)
+        return whole - awake
+
     def disk_paths() -> List[str]:
         if not HAS_PROC:
             return ["/", *filter(os.path.ismount, ("/Volumes/" + name for name in os.listdir("/Volumes")))]
@@ -1200,6 +2098,11 @@ else:
             if path == "/" or (stores and kind != "squashfs" and os.path.isdir(path)):
                 paths.setdefault(device, path)
         return list(dict.fromkeys(paths.values()))
+
+
+def boot_moment() -> float:
+    """When the machine started, by its clock as that is now. This changes only when the clock is put right."""
+    return time.time() - time.monotonic() - seconds_asleep()
 
 
 def file_stamp(path: str) -> Optional[Tuple[int, int, int]]:
@@ -1268,6 +2171,23 @@ class FileLock:
 
     def resize(self, size: int) -> None:
         os.ftruncate(self._fd, size)
+
+
+def claim_home(home: str, patience: float = 0) -> Optional[FileLock]:
+    """The right to be this home's only bridge, or None if a bridge has it."""
+    try:  # Locking the folder itself works on a read-only disk too.
+        return FileLock(os.path.join(home, "data", "run.lock") if WINDOWS else home + "/", patience)
+    except Fault:
+        return None
+
+
+def is_bridge_running(home: str) -> bool:
+    if not os.path.exists(os.path.join(home, "data") if WINDOWS else home):
+        return False
+    lock = claim_home(home, 0.01)
+    if lock:
+        lock.close()
+    return lock is None
 
 
 def busy(path: str) -> Fault:
@@ -1360,7 +2280,7 @@ def quote_for_batch(word: str) -> str:
 class Child(asyncio.SubprocessProtocol):
     """A child process and all that descends from it."""
 
-    mark = f"{os.getpid()}-{random_id()}:"  # `run` sets one that outlasts it, so that its successor finds orphans.
+    mark = RUN_ID + ":"  # `run` sets one that outlasts it, so that its successor finds orphans.
     started = 0
 
     def __init__(self, on_output: Callable[[int, bytes], None], on_end: Callable[[], object] = lambda: None) -> None:
@@ -1456,6 +2376,7 @@ class Finished(NamedTuple):
     errors: str
     verdict: Text
     failed: bool
+    was_stopped: bool
 
 
 class OutputExcerpt:
@@ -1522,8 +2443,209 @@ async def run_program(
     else:
         verdict = Text("Timed out, and was stopped.", "已超时，进程已被终止。")
     return Finished(
-        SECRETS.hide(output.text(encoding)), SECRETS.hide_broadly(errors.text(encoding)), verdict, status != 0
+        SECRETS.hide(output.text(encoding)),
+        SECRETS.hide_broadly(errors.text(encoding)),
+        verdict,
+        status != 0,
+        status is None,
     )
+
+
+# ======================================================================================================================
+# Push services
+# ======================================================================================================================
+# How a [contact] is reached. Each takes a POST of JSON. This makes the request and reads the answer, and does no I/O.
+
+
+class Refused(Fault):
+    """The other side has said no, and would again."""
+
+
+class Doubtful(OutcomeUnknown):
+    """It was sent, and nothing says whether it arrived. It is tried again, but not so often as to be a flood."""
+
+
+class Later(Fault):
+    def __init__(self, words: Text, seconds: float) -> None:
+        super().__init__(words)
+        self.seconds = seconds
+
+
+def hmac_base64(key: str, message: str) -> str:
+    return base64.b64encode(hmac.digest(key.encode(), message.encode(), "sha256")).decode()
+
+
+# Each of these finishes a body, and gives the URL for it.
+
+
+def sign_for_dingtalk(url: str, body: Json, secret: str) -> str:
+    now = int(time.time() * 1000)
+    return with_query(url, timestamp=now, sign=hmac_base64(secret, f"{now}\n{secret}")) if secret else url
+
+
+def sign_for_feishu(url: str, body: Json, secret: str) -> str:
+    if secret:
+        now = int(time.time())
+        body.update(timestamp=str(now), sign=hmac_base64(f"{now}\n{secret}", ""))
+    return url
+
+
+def topic_from_path(url: str, body: Json, secret: str) -> str:
+    """ntfy takes JSON only at its root."""
+    parts = urlsplit(url)
+    root, _, topic = parts.path.rstrip("/").rpartition("/")
+    if not topic or body.setdefault("topic", topic) != topic:
+        return url
+    return parts._replace(path=root + "/").geturl()
+
+
+def without_sample_text(url: str, body: Json, secret: str) -> str:
+    """Bark's app gives its URL with words after the key, which would be sent in place of ours."""
+    return re.sub(r"(?<=/)([A-Za-z\d]{20,})/[^?]*", r"\1", url)
+
+
+class PushService(NamedTuple):
+    where: str  # A pattern for its URLs.
+    body: str  # With <text>, <title>, <id> and <secret> for what goes there.
+    success: str = ""  # The answer's field and value, where HTTP 200 alone means nothing.
+    later: str = ""  # Its values that are worth another try.
+    max_bytes: int = 20_000  # Of the whole body.
+    max_characters: int = 20_000
+    rate: Tuple[int, float] = (60, 60)  # So many in so many seconds.
+    header: str = ""  # The start of the one that holds the secret.
+    needs: str = ""  # A field that only the owner can give.
+    path: str = ""  # For a URL that has none.
+    finish: Optional[Callable[[str, Json, str], str]] = None
+    seconds: float = 30
+
+
+BEARER = "Authorization: Bearer "
+PUSH_SERVICES = {
+    "wecom": PushService(
+        r"//qyapi\.weixin\.qq\.com/",
+        '{"msgtype": "text", "text": {"content": "<text>"}}',
+        "errcode 0",
+        later="45009 -1",
+        max_bytes=2048,
+        rate=(20, 61),
+    ),
+    "dingtalk": PushService(
+        r"//oapi\.dingtalk\.(com|io)/",
+        '{"msgtype": "text", "text": {"content": "<text>"}, "msgUuid": "<id>"}',
+        "errcode 0",
+        later="410100 130101 -1 null",  # When it has barred us, it may answer with a web page.
+        rate=(20, 61),
+        finish=sign_for_dingtalk,
+    ),
+    "feishu": PushService(
+        r"//open\.(feishu\.cn|larksuite\.com)/",
+        '{"msg_type": "text", "content": {"text": "<text>"}}',
+        "code 0",
+        later="11232",
+        rate=(4, 2.5),  # Within both 5 a second and 100 a minute.
+        finish=sign_for_feishu,
+    ),
+    "serverchan": PushService(
+        r"//[\w.-]+\.(ftqq|ft07)\.com/", '{"title": "<title>", "desp": "<text>"}', "code 0", max_bytes=32_000
+    ),
+    "pushplus": PushService(
+        r"//(www\.)?pushplus\.plus\b",
+        '{"token": "<secret>", "title": "<title>", "content": "<text>", "template": "txt"}',
+        "code 200",
+        later="500",
+        max_bytes=64 * KB,
+        rate=(5, 61),
+        needs="token",
+        path="/send",
+    ),
+    "bark": PushService(
+        r"//(api\.day\.app|bark\.)",
+        '{"device_key": "<secret>", "title": "<title>", "body": "<text>"}',
+        "code 200",
+        max_bytes=3600,  # Apple's 4,096, less what Bark adds.
+        path="/push",
+        finish=without_sample_text,
+    ),
+    "ntfy": PushService(
+        r"//ntfy\.",
+        '{"title": "<title>", "message": "<text>"}',
+        max_bytes=4095,
+        rate=(60, 300),
+        header=BEARER,
+        needs="topic",
+        finish=topic_from_path,
+    ),
+    "gotify": PushService(
+        r"//gotify\.",
+        '{"title": "<title>", "message": "<text>", "priority": 5}',  # Below 4, a phone makes no sound.
+        header="X-Gotify-Key: ",
+        path="/message",
+    ),
+    "telegram": PushService(
+        r"//api\.telegram\.org/", '{"text": "<text>"}', "ok true", max_characters=4096, rate=(1, 1.05), needs="chat_id"
+    ),
+    # An announcement is answered once it has been played.
+    "homeassistant": PushService(r"/api/services/", '{"message": "<text>"}', header=BEARER, seconds=120),
+    "xiaozhi-go": PushService(
+        r"/devices/inject-message",
+        '{"message": "<text>", "skip_llm": true, "auto_listen": false}',
+        "success true",
+        header="X-API-Token: ",
+        needs="device_id",
+        path="/api/open/v1/devices/inject-message",
+    ),
+}
+NUMBER_FIELDS = ("priority", "badge", "message_thread_id")  # Any other digits are an id, and stay text.
+
+
+def field_value(name: str, text: str) -> Any:
+    is_json = name in NUMBER_FIELDS or re.match(r"true$|false$|[\[{]", text)
+    return json_or(text, text) if is_json else text
+
+
+def cut_to_fit(text: str, room: int, most: int) -> str:
+    """To so many bytes of a JSON string, and so many UTF-16 units, which is how Telegram counts."""
+    count = min(fitting(text, room), len(text.encode("utf-16-le", "replace")[: 2 * most].decode("utf-16-le", "ignore")))
+    return text if count >= len(text) else text[: max(0, count - 3)] + "…"
+
+
+def push_request(contact: "Contact", title: str, text: str, key: str) -> Tuple[str, Table, Json]:
+    """The URL, headers and body. It is signed, so make a new one for each try."""
+    service, parts = PUSH_SERVICES[contact.type], urlsplit(contact.url)
+    url = contact.url if parts.path.strip("/") else parts._replace(path=service.path).geturl()
+
+    def request(text: str) -> Tuple[str, Json]:
+        values = {"text": text, "title": clip(title, 32), "id": key, "secret": contact.secret}
+        body = from_json(re.sub(r'"<(\w+)>"', lambda found: to_json(values[found.group(1)]), service.body))
+        body = {name: value for name, value in body.items() if value != ""}
+        body.update((name, value) for name, value in parse_qsl(parts.query) if name == service.needs)
+        body.update((name, field_value(name, value)) for name, value in contact.field.items())
+        return service.finish(url, body, contact.secret) if service.finish else url, body
+
+    room = service.max_bytes - len(json_bytes(request(" ")[1]))
+    url, body = request(cut_to_fit(text, room, service.max_characters))
+    name, _, start = service.header.partition(": ")
+    return url, {name: start + contact.secret} if name and contact.secret else {}, body
+
+
+def check_push_answer(service: PushService, page: "Download") -> None:
+    """Return if it has been taken."""
+    reply, (field, _, wanted) = as_dict(json_or(page.body)), service.success.partition(" ")
+    code = to_json(reply.get(field)).strip('"')
+    reasons = (reply.get(key) for key in ("errmsg", "msg", "description", "errorDescription", "error", "message"))
+    said = f"{field} {code}" if field in reply else f"HTTP {page.status}"
+    said = diagnostic(f"{said} {next(filter(None, reasons), '')}".strip(), 150)
+    words = Text(f"The answer was: {said}.", f"对方返回：{said}。")
+    if page.status in (408, 425, 429) or page.status >= 500 or (code in service.later.split() and field in reply):
+        seconds = str(as_dict(reply.get("parameters")).get("retry_after") or page.headers.get("Retry-After"))
+        raise Later(words, min(int(seconds), HOUR) if re.fullmatch("[0-9]{1,9}", seconds) else 0)
+    if page.status >= 300 or (field in reply and code != wanted):
+        raise Refused(words + Text(" Check its settings.", "请检查它的设置。"))
+    if field not in reply if field else page.body.lstrip()[:1] == b"<":
+        words = Text(
+            "The answer was not that service's. Check url and type.", "返回的内容不像是这个服务的，请检查 url 和 type。"
+        )
+        raise Later(words, 0) if code in service.later.split() else Doubtful(words)
 
 
 # ======================================================================================================================
@@ -1537,20 +2659,19 @@ async def run_program(
 
 Words = Tuple[str, ...]  # Written with commas.
 Command = NewType("Command", Words)  # Written with spaces and quotes; never given to a shell.
-Table = Dict[str, str]  # Written as `field.name = value`.
 NO_COMMAND = Command(())
 
 GROUPS = ("files", "web", "weather", "system", "dev", "messages", "shell", "lan")
 OPT_IN_GROUPS = ("shell", "lan")
 ADMIN = "admin"  # The owner, at the panel or the command line.
 HOOKS = ("on_message", "webhook")
+PUSH = "push"  # The hook that every contact has.
 EVERYONE = ("all", "everyone", "所有人", "大家", "全部")
 MIN_MESSAGE_BYTES = 4 * KB  # Room for the tools that are always listed.
 TRUTHS = {
     **dict.fromkeys("true yes on 1 是 开".split(), True),
     **dict.fromkeys("false no off 0 否 不 关".split(), False),
 }
-QUOTES = {'"': '"', "'": "'", "“": "”", "‘": "’"}
 VARIABLE = re.compile(r"\$\{([A-Za-z_]\w*)\}")
 PLACEHOLDER = re.compile(r"\{([A-Za-z_][\w-]*)\}")
 
@@ -1564,6 +2685,7 @@ def one_of(default: T, *choices: str) -> T:
 
 
 def table() -> Table:
+    """Written as `key.NAME = value`."""
     return dataclasses.field(default_factory=dict)
 
 
@@ -1585,6 +2707,7 @@ class Access:
 @dataclasses.dataclass(frozen=True)
 class Settings(Access):
     language: str = one_of("", "zh", "en")
+    timezone: str = ""
     files_root: str = "workspace"
     city: str = ""
     ca_file: str = ""
@@ -1628,12 +2751,28 @@ class Services:
 
 
 @dataclasses.dataclass(frozen=True)
-class Member(Access):
-    """Anyone who calls tools and has a mailbox."""
+class Person:
+    """Anyone who has a mailbox."""
 
     section: str = ""
     name: str = ""
     user: str = ""
+    aliases: Words = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Contact(Person):
+    url: str = ""
+    type: str = one_of("", *PUSH_SERVICES)
+    secret: str = ""
+    field: Table = table()
+    follows: Words = ()
+
+
+@dataclasses.dataclass(frozen=True)
+class Member(Access, Person):
+    """Anyone who calls tools."""
+
     tools: Words = ("*",)
     on_message: Command = NO_COMMAND
     webhook: str = ""
@@ -1644,6 +2783,7 @@ class Member(Access):
 class Endpoint(Member):
     url: str = ""
     enabled: bool = True
+    context_token: str = ""
 
 
 @dataclasses.dataclass(frozen=True)
@@ -1687,7 +2827,15 @@ class Declared(Program):
 
 
 SINGLE_SECTIONS: Dict[str, Any] = {"bridge": Settings, "panel": PanelSettings, "services": Services}
-NAMED_SECTIONS: Dict[str, Any] = {"endpoint": Endpoint, "agent": Agent, "upstream": Server, "tool": Declared}
+NAMED_SECTIONS: Dict[str, Any] = {
+    "endpoint": Endpoint,
+    "agent": Agent,
+    "contact": Contact,
+    "upstream": Server,
+    "tool": Declared,
+}
+LISTS_OF_NAMES = ("accept_from", "follows", "aliases")  # A name may have spaces in it.
+TOKEN_KEYS = ("token", "context_token")
 SET_BY_VARIABLE = {
     ("bridge", "mailbox_size"): "MSG_MAX_PER_BOX",
     ("panel", "token"): "PANEL_TOKEN",
@@ -1705,7 +2853,7 @@ WHEN_FAULTY: Json = {
     "mailbox_bytes": 1024 * MB,
     **dict.fromkeys(Services.__annotations__, ""),
 }
-CONNECTION_KEYS = ("url", "user", "command", "cwd", "env", "header", "type", "listen", "ca_file")
+CONNECTION_KEYS = ("url", "user", "command", "cwd", "env", "header", "type", "listen", "ca_file", "timezone")
 NOT_UTF8 = "\udfff"  # Stands for each byte that could not be decoded.
 
 
@@ -1752,12 +2900,6 @@ def split_lines(text: str) -> List[str]:
     return re.split(r"\r\n|\r|\n", text)
 
 
-def unquoted(value: str) -> str:
-    value = value.strip()
-    wrapped = len(value) > 1 and QUOTES.get(value[0]) == value[-1] and value[-1] not in value[1:-1]
-    return value[1:-1] if wrapped else value
-
-
 def split_command(text: str) -> List[str]:
     """Words as a shell would split them, except that a backslash is an ordinary character."""
     lexer = shlex.shlex(text, posix=True)
@@ -1799,6 +2941,8 @@ class Ini:
     """bridge.ini as lines. configparser reads the values; this knows where they stand, for messages and for edits."""
 
     HEADER = re.compile(r"\[\s*([^\s\]]+)(\s[^\]]*|)\]\s*(?:[#;].*)?$")
+    # One that was commented out while its keys were not, and that no other has taken the place of.
+    LOST_HEADER = re.compile(r"(?!\[).*\n[#;]+ *\[(endpoint|agent|contact|upstream|tool) .*\]\n\w")
     DELIMITERS = ("=", ":", "＝", "：")
     EXPECTED = Text("expected [section] or key = value.", "应写成 [段名]（英文方括号）或 键 = 值。")
     NOT_FOR_JSON = Text(" JSON goes into the panel, or to `import`.", "JSON 请粘贴到面板的“服务”页，或用 import。")
@@ -1826,9 +2970,10 @@ class Ini:
         self._headers: Dict[int, str] = {}  # A section may have several, as when a snippet is pasted at the end.
         self._lacks_header = False  # The lines at hand are another section's, whose header has been lost.
         section, tidy = "", []
-        stripped = map(str.strip, self.lines)  # Indentation means nothing: no value spans lines.
-        for number, line in enumerate(stripped, 1):
-            if re.match(r"[\[【]|[^#;=:＝：]*[\]】]$", line):
+        lines = ["", *map(str.strip, self.lines)]  # Indentation means nothing: no value spans lines.
+        for number, line in enumerate(lines[1:], 1):
+            is_lost = self.LOST_HEADER.match("\n".join(lines[number - 1 : number + 2]))
+            if is_lost or re.match(r"[\[【]|[^#;=:＝：]*[\]】]$", line):
                 self._lacks_header = False
                 section = self._headers[number] = self._read_header(number, line)
                 self.places.setdefault(section, {"": number})
@@ -2019,7 +3164,18 @@ class User(NamedTuple):
     label: str = ""
     hooks: Words = ()
     address: str = ""  # A digest of an endpoint's token, by which it is known when both its names have changed.
-    keys: str = ""  # One of an agent's settings, for the same.
+    keys: str = ""  # One of any other section's settings, for the same.
+    aliases: Words = ()
+    follows: Words = ()
+
+    @property
+    def kind(self) -> str:
+        return self.section.partition(" ")[0] or (ADMIN if self.id == ADMIN else "agent")
+
+    def is_called(self, name: str) -> bool:
+        """People say "the study", which is the endpoint's name, as often as its user's."""
+        names = (self.name, self.section.partition(" ")[2] or self.name, *self.aliases)
+        return simplified(fold(name)) in (simplified(fold(each)) for each in names)
 
 
 class Variables(NamedTuple):
@@ -2124,13 +3280,23 @@ def load_config(home: str) -> Config:
 def adopt(config: Config) -> Config:
     """Have this process speak, hide and log as a config says."""
     Text.language = config.bridge.language or system_language()
+    Family.zone = parse_zone(config.bridge.timezone) if config.bridge.timezone else default_zone(Text.language)
     SECRETS.learn(config.secrets)
     log.max_bytes = config.bridge.log_bytes
     return config
 
 
 # The ways in which people write a choice.
-SPELLINGS = {"http": "streamable[-_]?http", "zh": "zh[-_].*|中文", "en": "en[-_].*"}
+SPELLINGS = {
+    "http": "streamable[-_]?http",
+    "zh": "zh[-_].*|中文",
+    "en": "en[-_].*",
+    "wecom": "企业微信",
+    "dingtalk": "钉钉",
+    "feishu": "飞书|lark",
+    "serverchan": "server酱",
+    "homeassistant": "home[-_ ]assistant",
+}
 
 
 def read_value(field: "dataclasses.Field[Any]", text: str) -> Any:
@@ -2146,8 +3312,8 @@ def read_value(field: "dataclasses.Field[Any]", text: str) -> Any:
         raise Fault(f"must be a number from {low} to {high}.", f"必须是 {low} 到 {high} 之间的数字。")
     if field.type == Words and re.search(r"(^|\s)[#;]", text):  # Each word of a comment would count.
         raise Fault("cannot hold # or ;.", "不能含有 # 或 ;。")
-    if field.name == "accept_from":
-        return split_words(text, "[,，、]")  # Users' names may have spaces.
+    if field.name in LISTS_OF_NAMES:
+        return split_words(text, "[,，、]")
     words, choices = split_words(text) if field.type == Words else (text,), field.metadata.get("choices")
     if choices:
         words = tuple(map(str.lower, words))
@@ -2161,6 +3327,10 @@ def read_value(field: "dataclasses.Field[Any]", text: str) -> Any:
 def check_value(shape: Any, key: str, value: Any) -> Any:
     if key == "user":
         return check_user(value)
+    if key == "aliases":
+        return tuple(map(check_user, value))
+    if key == "timezone":
+        parse_zone(value)
     if shape is Endpoint and key == "url":
         return check_endpoint_url(value)
     if shape is Services and value.lower() == "off":
@@ -2180,8 +3350,10 @@ def check_value(shape: Any, key: str, value: Any) -> Any:
 
 def flaws_of(built: Any) -> Iterator[Tuple[str, Text]]:
     """What is wrong with a section whose keys are each good, and the key to blame."""
-    if isinstance(built, Endpoint) and not built.url:
+    if isinstance(built, (Endpoint, Contact)) and not built.url:
         yield "url", Text("url is missing.", "缺少 url。")
+    elif isinstance(built, Contact):
+        yield from flaws_of_contact(built)
     if isinstance(built, Server):
         if bool(built.command) == bool(built.url) or (built.url and built.type == "stdio"):
             yield "", Text("needs either command or url.", "command 和 url 必须二选一。")
@@ -2199,13 +3371,32 @@ def flaws_of(built: Any) -> Iterator[Tuple[str, Text]]:
                 yield "command", Text(f"{word} needs arg.{word[1:-1]}.", f"{word} 缺少 arg.{word[1:-1]}。")
 
 
+def flaws_of_contact(contact: Contact) -> Iterator[Tuple[str, Text]]:
+    if not contact.type:
+        types = ", ".join(PUSH_SERVICES)
+        yield "type", Text(f"the url does not show its type. Set type to one of: {types}.", f"请写上 type：{types}。")
+        return
+    service = PUSH_SERVICES[contact.type]
+    takes_secret = service.header or "<secret>" in service.body or service.finish
+    if contact.secret and not takes_secret:
+        yield (
+            "secret",
+            Text(f"{contact.type} takes no secret: its key is in the url.", "它不用 secret，密钥写在 url 里。"),
+        )
+    elif not is_plain_header("secret", contact.secret):
+        yield "secret", Text("secret must be plain ASCII.", "secret 只能含 ASCII 字符，请检查是否还是示例文字。")
+    elif service.needs and service.needs not in push_request(contact, "", "", "")[2]:
+        key = "secret" if "<secret>" in service.body else "field." + service.needs
+        yield key, Text(f"{key} is missing.", f"缺少 {key}。")
+
+
 def claims_of(built: Any) -> Set[Tuple[str, Any]]:
     """What no two sections may share, by key."""
     claims = {
         "name": getattr(built, "name", "") and (type(built), fold(built.name)),
         "user": fold(getattr(built, "user", "")),
         "url": isinstance(built, Endpoint) and built.url and url_identity(built.url),
-        "token": getattr(built, "token", ""),
+        **{key: getattr(built, key, "") for key in TOKEN_KEYS},
     }
     return {(key, claim) for key, claim in claims.items() if claim}
 
@@ -2247,8 +3438,9 @@ class ConfigReader:
         sections = self._settle_claims({section: built for section, built in drafts.items() if self._may_stand(built)})
         roster = {}
         for section, member in drafts.items():
-            is_waiting = "url" in self._faulty[section] and not self._faulty[section].keys() & {"", "user"}
-            if isinstance(member, Member) and (section in sections or is_waiting):
+            faulty = self._faulty[section].keys()
+            is_waiting = faulty & {"url", "type", "secret", "field"} and not faulty & {"", "user"}
+            if isinstance(member, Person) and (section in sections or is_waiting):
                 roster[section] = self._user_of(sections.get(section, member))
         names = (getattr(built, key, "") for built in drafts.values() for key in ("name", "user"))
         self._secrets.names = frozenset(name for name in names if name and not RANDOM_LOOKING.search(name))
@@ -2257,9 +3449,11 @@ class ConfigReader:
         urls = self._written_urls | {getattr(built, "url", "") for built in sections.values() if implied is None}
         return Config(home, self._variables, sections, self._faults, self._secrets, named, roster, implied, urls)
 
-    def _user_of(self, member: Member) -> User:
+    def _user_of(self, member: Person) -> User:
         written = self._written[member.section]
-        user = User("", member.user, member.section, hooks=tuple(kind for kind in HOOKS if written.get(kind)))
+        hooks = (PUSH,) if isinstance(member, Contact) else tuple(kind for kind in HOOKS if written.get(kind))
+        follows = getattr(member, "follows", ())
+        user = User("", member.user, member.section, hooks=hooks, aliases=member.aliases, follows=follows)
         if isinstance(member, Endpoint):
             return user._replace(address=member.url and digest(str(url_identity(member.url)), 12))
         return user._replace(address=member.section, keys=digest(str(sorted(written.items())), 12) if written else "")
@@ -2325,7 +3519,8 @@ class ConfigReader:
             if name in ("disable", "files_root"):
                 self._faulty["bridge"][name].append(text)
             return Text("this belongs under [bridge]. Move it there.", "这一行应写在 [bridge] 下面。")
-        self._faulty[section][closest(name, known)].append(text)
+        means_off = name == "disable" and TRUTHS.get(text.lower())
+        self._faulty[section]["enabled" if means_off else closest(name, known)].append(text)
         choices = [f"{f.name}.{item or 'NAME'}" if f.type == Table else f.name for f in known.values()]
         return Text("unknown key.", "没有这个设置项。") + did_you_mean(key, choices)
 
@@ -2355,7 +3550,9 @@ class ConfigReader:
         shape, name, faulty = shape_of(section), section.partition(" ")[2], self._faulty[section]
         values: Json = {"section": section, "name": name} if name else {}
         if settings and issubclass(shape, Member):
-            values.update(inherited(settings), user=name)
+            values.update(inherited(settings))
+        if issubclass(shape, Person):
+            values["user"] = name
         for key, text in self._written[section].items():
             try:
                 self._read_key(shape, key, text, values)
@@ -2365,6 +3562,9 @@ class ConfigReader:
                     reason += Text(" A comment needs a line of its own.", "注释要单独写一行。")
                 self._report(section, key, reason, fault.cause)
                 faulty[key.partition(".")[0]].append(text)
+        if shape is Contact and "type" not in values:
+            types = (name for name, service in PUSH_SERVICES.items() if re.search(service.where, values.get("url", "")))
+            values["type"] = next(types, "")
         for key, reason in itertools.islice(flaws_of(shape(**values)), 0 if faulty else 1):
             self._report(section, key, reason)
             for blamed in [key.partition(".")[0]] if key else ["command", "url", "type"]:
@@ -2377,6 +3577,8 @@ class ConfigReader:
                 self._fall_back(section, key, texts, values)
         if shape is Agent and faulty:
             values["worker"] = NO_COMMAND  # It must not work in the wrong folder, or with the wrong key.
+        if shape is Contact and faulty.keys() & {"secret", "field"}:
+            values["url"] = ""  # Its mail waits, and is not refused for good or sent to the wrong place.
         return shape(**values)
 
     def _fall_back(self, section: str, key: str, texts: List[str], values: Json) -> None:
@@ -2396,7 +3598,7 @@ class ConfigReader:
         try:
             if section:
                 check_name(built.name)
-            if isinstance(built, Member):
+            if isinstance(built, Person):
                 check_user(built.user)
         except Fault as fault:
             if not faulty:
@@ -2420,7 +3622,7 @@ class ConfigReader:
                     reason = Text(f"[{other}] already has this {key}.", f"[{other}] 已经用了这个 {key}。")
                     self._report(section, key, reason, Cause.EXISTS)
                     before = self._earlier.get(section) if key in CONNECTION_KEYS else None
-                    if before or key == "token":
+                    if before or key in TOKEN_KEYS:
                         built = dataclasses.replace(built, **{key: getattr(before, key, "")})
             if all(holders.get(claim, section) == section for claim in claims_of(built)):
                 holders.update(dict.fromkeys(claims_of(built), section))
@@ -2457,8 +3659,11 @@ class ConfigReader:
         text = self._expand(unquoted(text))
         is_private = name == "header" or (name == "env" and bool(RANDOM_LOOKING.search(text[:MAX_SECRET])))
         self._secrets.add_setting("" if name in ("describe", "arg") else item, text, is_private)
-        if name == "token":
+        if name in (*TOKEN_KEYS, "secret"):
             self._secrets.add(text, is_secret=True)
+        if name == "url" and shape is Contact:  # A service may quote its key, which is some part of this.
+            for word in re.findall(r"(?<=[/=:])(?=[\w-]*\d)[\w-]{8,}", re.sub("^.*?//[^/]*", "", text[:MAX_SECRET])):
+                self._secrets.add(word, is_secret=False)
         if field.type == Table:
             values.setdefault(name, {})[item] = text
         elif text or field.type == Words:
@@ -2545,6 +3750,30 @@ class Editor:
         self.ini.update(section, {"url": url, "user": check_user(user or name)})
         return name
 
+    def record_zone(self, name: str, minutes: int, language: str) -> None:
+        """Take a browser's zone, and its minutes east of UTC, unless that is what we would go by anyway."""
+        now = time.time()
+        try:
+            zone = parse_zone(name)
+        except Fault:
+            name = f"{'-' if minutes < 0 else '+'}{abs(minutes) // 60:02}:{abs(minutes) % 60:02}"
+            zone = parse_zone(name)
+        defaults = (None, default_zone(self.config.bridge.language or language or Text.language))
+        cases = itertools.product((now, now + 182 * DAY), defaults)
+        differs = any(wall_clock(at, zone).utcoffset() != wall_clock(at, other).utcoffset() for at, other in cases)
+        if differs and "timezone" not in self.ini.sections.get("bridge", {}):
+            self.ini.update("bridge", {"timezone": name})
+
+    def add_contact(self, name: str, values: Table, fields: str) -> str:
+        section = self._free_section("contact", check_user(name))
+        for line in filter(str.strip, split_lines(fields)):
+            key, equals, value = line.replace("＝", "=").partition("=")
+            if not equals:
+                raise Fault("Write each further field as name = value.", "其他字段请每行写成 名称 = 值。")
+            values["field." + re.sub(r"^field\.", "", key.strip())] = value
+        self.ini.update(section, {key: value.strip() for key, value in values.items() if value.strip()})
+        return section.partition(" ")[2]
+
     def change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> Tuple[str, str]:
         """Gives its section before, and after."""
         section = renamed = self.endpoint(name)
@@ -2552,21 +3781,22 @@ class Editor:
             self.ini.update(section, {"url": check_endpoint_url(url)})
         if user:
             user = check_user(user)
-            self._rename_in_accept_from(section, user)
+            if section in self.config.roster:
+                self._rename_in_lists(self.config.roster[section].name, user, ("accept_from", "follows"))
             self.ini.update(section, {"user": user})
         wanted = "endpoint " + check_name(new_name) if new_name else section
         if wanted != section:
             renamed = wanted if fold(wanted) == fold(section) else self._free_section("endpoint", new_name)
             self.ini.update(section, {"user": self.ini.sections[section].get("user") or section.partition(" ")[2]})
             self.ini.rename(section, renamed)
+            self._rename_in_lists(section.partition(" ")[2], renamed.partition(" ")[2], ("follows",))
         return section, renamed
 
-    def _rename_in_accept_from(self, section: str, user: str) -> None:
-        old = fold(self.config.roster[section].name) if section in self.config.roster else ""
-        for agent in self.config.all(Agent):
-            if old in map(fold, agent.accept_from):
-                names = [user if fold(name) == old else name for name in agent.accept_from]
-                self.ini.update(agent.section, {"accept_from": ", ".join(names)})
+    def _rename_in_lists(self, old: str, new: str, keys: Words) -> None:
+        for person, key in itertools.product(self.config.all(Person), keys):
+            names = getattr(person, key, ())
+            if fold(old) in map(fold, names):
+                self.ini.update(person.section, {key: ", ".join(new if fold(n) == fold(old) else n for n in names)})
 
     def remove_endpoint(self, name: str) -> None:
         self.ini.remove(self.endpoint(name))
@@ -2577,12 +3807,10 @@ class Editor:
                 f"没有接入点时会改用 {variable}。请先从 .env 或环境变量里删掉它。",
             )
 
-    def remove_upstream(self, name: str) -> None:
-        section = self.ini.find("upstream", name)
+    def remove(self, kind: str, name: str) -> None:
+        section = self.ini.find(kind, name)
         if section is None:
-            raise Fault(
-                f"bridge.ini has no [upstream {name}].", f"bridge.ini 里没有 [upstream {name}]。", Cause.MISSING
-            )
+            raise Fault(f"bridge.ini has no [{kind} {name}].", f"bridge.ini 里没有 [{kind} {name}]。", Cause.MISSING)
         self.ini.remove(section)
         if section in self.check().sections:
             raise Fault("HA_MCP_URL would supply it. Take that out of .env first.", "请先从 .env 里删掉 HA_MCP_URL。")
@@ -2874,10 +4102,6 @@ def connection_fault(error: BaseException, host: str) -> Unsent:
 def basic_credentials(url: SplitResult) -> str:
     pair = f"{unquote(url.username or '')}:{unquote(url.password or '')}"
     return "Basic " + base64.b64encode(pair.encode()).decode()
-
-
-def with_query(url: str, **values: Any) -> str:
-    return url + ("&" if "?" in url else "?") + urlencode(values, errors="replace")
 
 
 def request_target(url: SplitResult) -> Tuple[str, str]:
@@ -3675,11 +4899,6 @@ NOTHING = ("", "null", "none")  # What models write for a number or a list that 
 DUMMY_ARGUMENTS = ("random_string", "dummy")  # Some models cannot call a tool with no argument at all.
 
 
-def loosely(word: Any) -> str:
-    """A name or a choice, less the ways in which models vary it: file_name is fileName, and SHA-256 is sha256."""
-    return re.sub(r"(?<=.)[-_]", "", fold(word if isinstance(word, str) else to_json(word)))
-
-
 def read_number(value: Any) -> Union[int, float]:
     if type(value) not in (str, int, float):
         raise ValueError
@@ -3932,6 +5151,10 @@ def unknown_argument(name: str, known: Iterable[str]) -> Fault:
     if not names:
         return Fault(f"There is no argument {name}. Call it with none.", f"没有参数 {name}，请不带参数调用。")
     return Fault(f"There is no argument {name}. Use: {names}.", f"没有参数 {name}。可用参数：{names}。")
+
+
+def missing_argument(name: str) -> Fault:
+    return Fault(f"The argument {name} is required.", f"缺少参数 {name}。")
 
 
 def plain_argument(name: str) -> str:
@@ -4259,6 +5482,14 @@ class Tool:
     def schema(self, door: Door) -> Json:
         return as_dict(self.definition.get("inputSchema"))
 
+    def check(self, arguments: Json, door: Door) -> None:
+        """Refuse what could not be started later, as far as we can tell."""
+        schema = self.schema(door)
+        given = arguments if door.is_exact else Schema(schema).convert_arguments(arguments)
+        for name in as_list(schema.get("required")):
+            if str(name) not in given:
+                raise missing_argument(str(name))
+
     def plain(self, door: Door = CLOUD, level: int = 0, preface: str = "") -> Json:
         """The entry for a Xiaozhi list."""
         description = preface + shorten(self.description or self.name, PROSE_LEVELS[level][0])
@@ -4293,7 +5524,7 @@ class Arg(NamedTuple):
     low: Optional[float] = None
     high: Optional[float] = None
     agents_only: bool = False
-    never_blank: bool = False  # Leaving it out means so much that a blank is not taken for that.
+    never_blank: bool = False  # Leaving it out means so much that a blank is not taken for that, but given as "" or 0.
 
 
 def hint(en: str, zh: str) -> Arg:
@@ -4356,8 +5587,8 @@ class Signature:
         properties = {
             name: {**p.schema(), **({UNLISTED: True} if p.arg.agents_only else {})} for name, p in parameters.items()
         }
-        never_blank = [name for name, p in parameters.items() if p.default is REQUIRED or p.arg.never_blank]
-        self._schema = Schema({"properties": properties, "required": never_blank, "additionalProperties": False})
+        required = [name for name, p in parameters.items() if p.default is REQUIRED]
+        self._schema = Schema({"properties": properties, "required": required, "additionalProperties": False})
 
     @classmethod
     def of(cls, function: Callable[..., Any], args: Mapping[str, Arg]) -> "Signature":
@@ -4381,12 +5612,14 @@ class Signature:
 
     def bind(self, arguments: Json) -> Json:
         """Keyword arguments for the function, converted and checked."""
-        arguments, bound = self._schema.convert_arguments(arguments), {}
+        given, arguments, bound = arguments, self._schema.convert_arguments(arguments), {}
         for name, parameter in self.parameters.items():
             value: Any = arguments.get(name)
             if value is None and parameter.default is REQUIRED:
-                raise Fault(f"The argument {name} is required.", f"缺少参数 {name}。")
+                raise missing_argument(name)
             if name not in arguments:
+                if parameter.arg.never_blank and name in map(loosely, given):
+                    bound[parameter.keyword] = TYPES[parameter.kind][0]()
                 continue
             if not parameter.takes(value):
                 wanted = parameter.expectation()
@@ -4443,6 +5676,9 @@ class Builtin(Tool):
             ignored = set(self.IDENTITY_ARGUMENTS).difference(self._signature.parameters)
             arguments = {name: value for name, value in arguments.items() if name not in ignored}
         return self._signature.bind(arguments)
+
+    def check(self, arguments: Json, door: Door) -> None:
+        self.bind(arguments)
 
     def start(self, call: Call) -> None:
         bound = self.bind(call.arguments)
@@ -5501,6 +6737,7 @@ def name_tools(upstream: Upstream, servers: Sequence[Server], taken: Mapping[str
 #
 #     users/ID.json       who has, or had, which mailbox       tasks/, reminders/, deliveries/   a file for each
 #     mail/ID/, notes/ID/ a file for each message or note      damaged/                          what could not be read
+#     notes/listHASH/     the same for a list that all share
 #     lock                see `Store._announce`                tmp/, plan.json                   a change under way
 #
 # A file's name says all that a list needs, so bodies stay on disk. A state changes by a rename, which needs no room.
@@ -5853,7 +7090,6 @@ class Store:
 
     def _note(self, path: str, is_there: bool) -> None:
         folder, _, name = path.rpartition("/")
-        self._folders.pop(path, None)  # A whole folder may be moved, too.
         if folder in self._folders and ENTRY_NAME.fullmatch(name):
             self._folders[folder].note(name, is_there)
 
@@ -5877,15 +7113,7 @@ class Store:
     def _clear_drafts(self) -> None:
         with contextlib.suppress(OSError):  # On a read-only disk they do no harm.
             for name in () if "plan.json" in self.list(".") else self.list("tmp"):
-                self.discard("tmp/" + name)
-
-    def discard(self, path: str) -> None:
-        if os.path.isdir(self.path(path)):
-            for name in self.list(path):
-                os.unlink(self.path(f"{path}/{name}"))
-            os.rmdir(self.path(path))
-        else:
-            os.unlink(self.path(path))
+                os.unlink(self.path("tmp/" + name))
 
 
 def is_whole(row: Json, kind: str) -> bool:
@@ -6021,7 +7249,21 @@ MAX_REGISTERED = 200  # Agents that have named themselves.
 MAX_OPEN = 100  # Open tasks, and waiting reminders, of one creator.
 MAX_LISTED_BYTES = 2 * MB  # Of the messages in one listing.
 UNREAD, TAKEN, READ, RECALLED = "unread", "taken", "read", "recalled"  # The first two may end in -OFFSET.
-THE_OTHER = re.compile(r"|对方|对面|对端|[你他她它]|另.{1,4}|(the)?(other(one|side|speaker)?|peer)|you|him|her|them")
+FAILED = "failed"  # In a contact's mailbox, where "read" is what its service has taken.
+SPENT = (READ, RECALLED, FAILED)
+QUEUED = ("waiting", "started")  # The states of a delivery that is yet to be made.
+MAX_QUEUED = 2000
+MAX_ADDRESS = 500  # Characters in `to`.
+# The ways in which people name a recipient, without case or spaces.
+THE_OTHER = re.compile(
+    r"|对方|对面|对端|[你他她它]|另.{1,4}|(the)?(other(one|side|speaker)?|peer|sender)|you|him|her|them"
+)
+ONESELF = ("me", "myself", "我", "自己", "我自己")
+HOUSEHOLD = re.compile(r"全家人?|家里?人|每个人|所有的?(房间|音箱|小智)|everybody|(the)?(whole)?family")
+A_SPEAKER = re.compile(
+    r"(?:在|the|小智|speakerinthe)?(.+?)(?:那边|里)?(?:的?(?:那个)?(?:小智|音箱)|('s)?(?:speaker|xiaozhi))?"
+)
+AND = re.compile(r",?and|以?及|还有|[和跟与、,;&+/]")
 
 
 def unread_from(offset: int) -> str:
@@ -6046,6 +7288,19 @@ def some_names(people: Iterable[User], room: int = 300) -> str:
     names = list_names(people)
     count = fitting(names, room)
     return names if count == len(names) else names[:count].rpartition(",")[0] + "…"
+
+
+def best_fits(words: str, items: Sequence[T], text_of: Callable[[T], str]) -> List[T]:
+    """Those that are these words; or else those that hold them; or else those that hold each of them."""
+
+    def terms(text: str) -> str:
+        found = re.findall(r"[a-z]+|\d+|\w", simplified(unicodedata.normalize("NFKC", text).lower()))
+        return f" {' '.join(re.sub('(?<=..)e?s$|(?<=..)e$', '', term) for term in found) or text} "
+
+    wanted, texts = terms(words), [terms(text_of(item)) for item in items]
+    each = {f" {term} " for term in wanted.split()}
+    tests = (wanted.__eq__, lambda text: wanted in text, lambda text: all(term in text for term in each))
+    return next(filter(None, (list(itertools.compress(items, map(test, texts))) for test in tests)), [])
 
 
 def name_taken(name: str, section: str) -> Fault:
@@ -6174,7 +7429,7 @@ class Directory:
         """Name an agent. Only one that the owner started (`trusted`) may take the name of an [agent]."""
         name = check_user(name)
         known = self.people.get(fold(name))
-        if known and known.section and not (trusted and known.section.startswith("agent")):
+        if known and known.section and not (trusted and known.kind == "agent"):
             raise name_taken(name, known.section)
         if not known and sum(not user.section for user in self.people.values()) > MAX_REGISTERED:
             raise Fault(f"There are already {MAX_REGISTERED} agents.", f"已经有 {MAX_REGISTERED} 个智能体了。")
@@ -6198,16 +7453,51 @@ class Directory:
         present = (user for user in self.people.values() if user.id == key)
         return next(present, None) or User(key, self._records.get(key, {}).get("name", "?"))
 
+    def household(self) -> List[User]:
+        return [user for user in self.people.values() if user.kind in ("endpoint", "contact")]
+
+    def followers(self, user: User) -> List[User]:
+        contacts = (each for each in self.people.values() if each.follows)
+        return [contact for contact in contacts if any(map(user.is_called, contact.follows))]
+
+    def _called(self, sender: User, name: str) -> List[User]:
+        """Whom one folded name may mean. Each way of reading it counts only if those before it find no one."""
+
+        def answering(name: str) -> List[User]:
+            return [user for user in self.people.values() if user.is_called(name)]
+
+        if name in self.people:
+            return [self.people[name]]
+        room, _, occupant = name.partition("的")
+        plain = A_SPEAKER.fullmatch(name)
+        return (
+            answering(name)
+            or [user for user in answering(room) if occupant and user.is_called(occupant)]
+            or answering(plain.group(1) if plain else "")
+            or [sender] * (name in ONESELF)
+        )
+
+    def _readings(self, sender: User, names: str) -> List[List[User]]:
+        """Up to two of the ways in which this is a list of names. One that is a name itself is not split."""
+        readings = [[user] for user in self._called(sender, names)]
+        for joint in AND.finditer("" if readings else names[: MAX_NAME + 20]):
+            firsts = self._called(sender, names[: joint.start()])
+            rests = self._readings(sender, names[joint.end() :]) if firsts else []
+            readings += [[first, *rest] for first in firsts for rest in rests]
+        return readings[:2]
+
     def recipients(self, sender: User, to: str) -> List[User]:
         wanted, peers = fold(unquoted(to)), peers_of(sender.name, self.people)
-        if wanted in self.people:
-            return [self.people[wanted]]
-        in_room = [peer for peer in peers if peer.section and fold(peer.section.partition(" ")[2]) == wanted]
-        if len(in_room) == 1:  # People say "the study", which is the endpoint's name, as often as its user's.
-            return in_room
+        readings = self._readings(sender, wanted) if 0 < len(wanted) <= MAX_ADDRESS else []
+        if len(readings) == 1:
+            return list(dict.fromkeys(readings[0]))
+        to, names = clip(to, MAX_NAME), some_names(peers or [self.people[ADMIN]])
+        if readings:
+            raise Fault(f"{to} may mean more than one. Choose from: {names}.", f"“{to}”不止一个，请从中选：{names}。")
+        if HOUSEHOLD.fullmatch(simplified(wanted)) and set(peers) & set(self.household()):
+            return [user for user in self.household() if user in peers]
         if peers and (wanted in EVERYONE or (len(peers) == 1 and THE_OTHER.fullmatch(wanted))):
             return peers
-        to, names = clip(to, MAX_NAME), some_names(peers or [self.people[ADMIN]])
         if not wanted:
             raise Fault(f"Say whom it is for, in `to`: {names}.", f"请在 to 里写明收件人：{names}。")
         raise Fault(f"There is no user {to}. You can reach: {names}.", f"没有用户 {to}。可以发给：{names}。")
@@ -6256,13 +7546,15 @@ class Mail:
         return found
 
     def trim(self, user: User) -> None:
-        self._drop([(box_of(user), entry) for entry in self._excess(user) or () if entry.state in (READ, RECALLED)])
+        self._drop([(box_of(user), entry) for entry in self._excess(user) or () if entry.state in SPENT])
 
     def _drop(self, spent: Sequence[Tuple[str, Entry]]) -> None:
-        steps = [delete(*pair) for pair in spent]
+        """What a hook is yet to be given stays, unless the queue is so long that nothing can be working on it."""
+        queue, steps = self._store.folder("deliveries"), []
         for folder, entry in spent:
-            waiting = self._store.folder("deliveries").entries(entry.id)
-            steps += [delete("deliveries", each) for each in waiting if folder == "mail/" + each.owner]
+            owed = [each for each in queue.entries(entry.id) if folder == "mail/" + each.owner and each.state in QUEUED]
+            if not owed or len(queue.names) > MAX_QUEUED:
+                steps += [delete(folder, entry), *(delete("deliveries", each) for each in owed)]
         self._store.tidy(steps)
 
     def spare_the_disk(self, steps: Sequence[Step]) -> None:
@@ -6271,7 +7563,7 @@ class Mail:
         if reserves_left(self._store.root, written) >= 1:
             return
         history = [("tasks", entry) for entry in self._store.folder("tasks").entries() if entry.state in ENDED]
-        history += [(folder, entry) for folder, entry in self.everywhere() if entry.state in (READ, RECALLED)]
+        history += [(folder, entry) for folder, entry in self.everywhere() if entry.state in SPENT]
         history = [pair for pair in history if delete(*pair).source not in moved]
         history.sort(key=lambda pair: pair[1].number)
         freed = itertools.accumulate(entry.size + BLOCK for _, entry in history)
@@ -6281,14 +7573,25 @@ class Mail:
         for folder in ("mail/" + key for key in self._store.list("mail") if key.isalnum()):
             yield from ((folder, entry) for entry in self._store.folder(folder).entries(mark))
 
-    def post(self, letter: Json, users: Sequence[User], also: Sequence[Step] = (), kept_at: str = "") -> None:
-        """Put a letter into mailboxes, as one change with `also`. If it is a file already, the last one gets that."""
-        number = self._store.next_number("deliveries", *map(box_of, users))
-        entry, steps = Entry(number, letter["id"], letter["from"], letter["type"], UNREAD), list(also)
+    def post(
+        self, letter: Json, users: Sequence[User], also: Sequence[Step] = (), kept_at: str = "", broken: object = None
+    ) -> None:
+        """Put a letter into these mailboxes and their followers', as one change with `also`.
+
+        If it is a file already, the last user gets that. `broken` is a user's id and a hook that is left out.
+        """
+        copies = dict.fromkeys(users, letter)
         for user in users:
-            copy = put(box_of(user), entry, letter)
+            for follower in self._directory.followers(user):
+                if (follower.id, PUSH) != broken:
+                    copies.setdefault(follower, {**letter, "copy_of": user.id})
+        self._directory.enrol(*copies.keys() - set(users))
+        number = self._store.next_number("deliveries", *map(box_of, copies))
+        entry, steps = Entry(number, letter["id"], letter["from"], letter["type"], UNREAD), list(also)
+        for user, row in copies.items():
+            copy = put(box_of(user), entry, row)
             steps.append(copy._replace(source=kept_at) if kept_at and user is users[-1] else copy)
-            for kind in user.hooks:
+            for kind in (kind for kind in user.hooks if (user.id, kind) != broken):
                 delivery = {"to": user.id, "kind": kind, "message": entry.id}
                 steps.append(put("deliveries", Entry(number, entry.id, user.id, kind, "waiting"), delivery))
             self.quiet.pop(user.id, None)
@@ -6296,12 +7599,22 @@ class Mail:
             self.spare_the_disk(steps)
         self._store.commit(steps)
         with contextlib.suppress(OSError):  # It has been sent, whatever comes of this.
-            for user in users:
+            for user in copies:
                 self.trim(user)
+
+    def _last_sender(self, user: User, reply_to: str) -> List[User]:
+        """Of the message that is being answered: the one named, or else the last that they have heard."""
+        present = {each.id: each for each in self._directory.people.values() if each != user}
+        letters = [e for e in self._store.folder(box_of(user)).entries("message") if e.state != RECALLED]
+        letters = [entry for entry in letters if entry.owner != user.id]
+        letters.sort(key=lambda entry: (entry.id == reply_to, entry.state != UNREAD))
+        return [present[entry.owner] for entry in letters[-1:] if entry.owner in present]
 
     def send(self, sender: User, to: str, content: str, extra: Json) -> Tuple[str, List[User], List[User]]:
         """Gives the message's id, those who got it, and those whose mailbox was full."""
-        users, letter = self._directory.recipients(sender, to), new_letter(sender, content, "message", extra)
+        is_reply = THE_OTHER.fullmatch(fold(to)) and not any(u.is_called(to) for u in self._directory.people.values())
+        users = self._last_sender(sender, extra.get("reply_to", "")) if is_reply else []
+        users, letter = users or self._directory.recipients(sender, to), new_letter(sender, content, "message", extra)
         reached = self.with_room(users, letter)
         self._directory.enrol(sender, *reached)
         self.post(letter, reached)
@@ -6335,20 +7648,24 @@ class Mail:
                     folder, entry, entry._replace(state=RECALLED), {**row, "content": "", "metadata": None}
                 )
         self._store.commit(steps)
-        return any(entry.state != RECALLED and entry.state != UNREAD for _, entry in copies)
+        return any(entry.state not in (RECALLED, UNREAD, FAILED) for _, entry in copies)
 
     def view(self, folder: str, state: str, row: Json) -> Json:
         """A message as the outside sees it, under the names that AgentBridge uses."""
-        status = UNREAD if state.startswith(UNREAD) else RECALLED if state == RECALLED else READ
+        status = UNREAD if state.startswith(UNREAD) else state if state in SPENT else READ
         task = self._store.folder("tasks").find(str(row.get("task_id"))) if row["type"] == "task" else None
+        to, shown = self._directory.by_id(folder.partition("/")[2]), task.state if task else status
+        if to.kind == "contact" and folder.startswith("mail/"):
+            shown = {UNREAD: "queued", READ: "delivered"}.get(status, status)
         return {
             "message_id": row["id"],
             "type": row["type"],
             "from": self._directory.by_id(row["from"]).name,
-            "to": self._directory.by_id(folder.partition("/")[2]).name,
+            "to": to.name,
+            **({"copy_of": self._directory.by_id(row["copy_of"]).name} if "copy_of" in row else {}),
             "message": row["content"],
-            "status": task.state if task else status,
-            "read": status != UNREAD,
+            "status": shown,
+            "read": status not in (UNREAD, FAILED),
             "created_at": int(row["due"]) if "due" in row and folder.startswith("mail/") else row["time"],
             **{key: row[key] for key in ("task_id", "conversation_id", "reply_to", "metadata", "due") if key in row},
         }
@@ -6527,70 +7844,165 @@ class Inboxes:
             self.receipts.popleft()
             handout.lock.close()
 
-    def notice(self, user: User, is_heard: bool) -> str:
-        """One line about unread mail, if some is new or it is time to say so again. An unheard line is not used up."""
+    def unread(self, user: User, most: int) -> Tuple[List[Json], int]:
+        """The newest of what is unread, left so, and how much there is."""
+        names = self._select(user, MailQuery(), True)
+        rows = self._store.rows(box_of(user), map(Entry.of, names[-most:]))
+        return [self._mail.view(box_of(user), UNREAD, row) for _, row in rows], len(names)
+
+    def notice(self, user: User, is_heard: bool) -> Tuple[List[Json], str]:
+        """The reminders that have newly come; and a line about unread mail, if some is new or it is time again.
+
+        What is unheard is not used up.
+        """
         unread, now = self._select(user, MailQuery(), True), time.monotonic()
         if not unread:
             self._mail.quiet[user.id] = math.inf
-            return ""
+            return [], ""
         latest, (up_to, told_at) = Entry.of(unread[-1]), self._told.get(user.id, (0, -math.inf))
         if latest.number <= up_to and now < told_at + self.NOTICE_SECONDS:
             self._mail.quiet[user.id] = told_at + self.NOTICE_SECONDS
-            return ""
+            return [], ""
+        due = [entry for entry in map(Entry.of, unread) if entry.tag == "reminder" and entry.number > up_to]
+        reminders = [self._mail.view(box_of(user), UNREAD, row) for _, row in self._store.rows(box_of(user), due[-5:])]
         if is_heard:
             self._told[user.id], self._mail.quiet[user.id] = (latest.number, now), now + self.NOTICE_SECONDS
         count, sender = len(unread), clip(self._directory.by_id(latest.owner).name, 20)
-        return tr(
+        return reminders, tr(
             f"[You have {count} unread message(s), the latest from {sender}. Call read_messages.]",
             f"[你有 {count} 条未读消息，最新一条来自{sender}。请调用 read_messages。]",
         )
 
 
 class Deliveries:
-    """The queue of messages that a hook is yet to be given, in order for each user and kind."""
+    """The queue of messages that a hook is yet to be given, in order for each user and kind.
 
-    def __init__(self, store: Store, mail: Mail) -> None:
-        self._store = store
-        self._mail = mail
+    waiting -> gone, or failed -> mended, once a later one has worked. Only the last failure of each hook is kept.
+    A command is "started" while it runs, since unlike a request it is never repeated on a guess.
+    """
 
-    def next(self, user: User, kind: str) -> Optional[Entry]:
-        return next(
-            (e for e in self._store.folder("deliveries").entries(user.id) if (e.owner, e.tag) == (user.id, kind)), None
-        )
-
-    def payload(self, user: User, delivery: Entry) -> Optional[bytes]:
-        """None if the message has been recalled or dropped."""
-        entry = self._store.folder(box_of(user)).find(delivery.id)
-        row = self._store.row(box_of(user), entry) if entry and entry.state != RECALLED else None
-        if not (entry and row):
-            return None
-        return json_bytes({**self._mail.view(box_of(user), entry.state, row), "content": row["content"]})
-
-    def strike_off(self, delivery: Entry) -> None:
-        self._store.commit([delete("deliveries", delivery)])
-
-
-class Reminders:
     def __init__(self, store: Store, directory: Directory, mail: Mail) -> None:
-        self.next_due = math.inf  # The loop may read it.
+        self.failures: List[Json] = []  # The loop may read it.
         self._store = store
         self._directory = directory
         self._mail = mail
-        self._backoff = Backoff("reminders are held up", longest=30)
+
+    def _entries(self, key: str, kind: str) -> List[Entry]:
+        return [entry for entry in self._store.folder("deliveries").entries(key) if entry[2:4] == (key, kind)]
+
+    def next(self, key: str, kind: str) -> Optional[Entry]:
+        return next((entry for entry in self._entries(key, kind) if entry.state in QUEUED), None)
+
+    def _letter(self, delivery: Entry) -> List[Tuple[Entry, Json]]:
+        """None or one: a message that has been recalled, dropped or pushed is no longer owed."""
+        box = self._store.folder("mail/" + delivery.owner)
+        over = SPENT if delivery.tag == PUSH else (RECALLED,)
+        entries = (entry for entry in box.entries(delivery.id) if entry.id == delivery.id and entry.state not in over)
+        return list(self._store.rows(box.path, entries))
+
+    def _striking(self, delivery: Entry) -> List[Step]:
+        return [delete("deliveries", delivery._replace(state=state)) for state in QUEUED]
+
+    def message(self, delivery: Entry) -> Optional[Json]:
+        """None if there is nothing to deliver, and it has been struck off."""
+        for entry, row in self._letter(delivery):
+            return cast(Json, SECRETS.hide_within(self._mail.view("mail/" + delivery.owner, entry.state, row)))
+        self._store.commit(self._striking(delivery), together=False)
+        return None
+
+    def restate(self, delivery: Entry, state: str) -> None:
+        self._store.commit([restate("deliveries", delivery, state)])
+
+    def mend(self, key: str, kind: str) -> None:
+        self._store.tidy([restate("deliveries", e, "mended") for e in self._entries(key, kind) if e.state == FAILED])
+
+    def succeed(self, delivery: Entry) -> None:
+        pushed = self._letter(delivery) if delivery.tag == PUSH else []
+        steps = [restate("mail/" + delivery.owner, entry, READ) for entry, _ in pushed]
+        self._store.commit(steps + self._striking(delivery), together=False)
+        self.mend(delivery.owner, delivery.tag)
+
+    def fail(self, delivery: Entry, why: Text) -> None:
+        user, kind = self._directory.by_id(delivery.owner), delivery.tag
+        why = Text(*(diagnostic(words, 300) for words in (why.en, why.zh)))
+        record = {
+            "to": user.id,
+            "kind": kind,
+            "message": delivery.id,
+            "time": int(time.time()),
+            "why": [why.en, why.zh],
+        }
+        steps = [delete("deliveries", entry) for entry in self._entries(user.id, kind) if entry.state not in QUEUED]
+        steps += [*self._striking(delivery), put("deliveries", delivery._replace(state=FAILED), record)]
+        for entry, row in self._letter(delivery):
+            steps += [restate(box_of(user), entry, FAILED)] if kind == PUSH else []
+            if entry.tag != "notice":  # Or two broken hooks would tell each other for ever.
+                words, name = one_line(row["content"], 40), user.name
+                text = tr(f'Not delivered to {name}: "{words}". ', f"没有送达{name}：“{words}”。")
+                if kind != PUSH:
+                    text = tr(
+                        f'"{words}" is in the mailbox of {name}, but its {kind} failed. ',
+                        f"“{words}”已在{name}的信箱里，但 {kind} 通知失败。",
+                    )
+                letter = new_letter(user, text + str(why), "notice", {"reply_to": entry.id})
+                self._mail.post(letter, [self._directory.by_id(entry.owner)], steps, broken=(user.id, kind))
+                return
+        self._store.commit(steps)
+
+    def note_failures(self) -> None:
+        folder = self._store.folder("deliveries")
+        if "failures" not in folder.memo:
+            rows = self._store.rows(folder.path, (entry for entry in folder.entries() if entry.state not in QUEUED))
+            self.failures = folder.memo["failures"] = [{**row, "is_mended": e.state != FAILED} for e, row in rows]
+
+
+class ReminderQuery(NamedTuple):
+    """Which of a user's reminders are meant."""
+
+    key: str = ""
+    words: str = ""
+    to: str = ""
+    at: str = ""
+
+
+Reminder = Tuple[Entry, Json]
+EVERY_ONE = ("all", "*", "全部", "所有")  # In place of an id, or of words.
+REMINDER_FILLERS = re.compile(r"提醒我?|[那这]个|的|\b(?:reminders?|remind me|the|my|to|about)\b", re.I)
+
+
+def due_of(reminder: Reminder) -> Due:
+    """The name has the time, so that moving a timer or a repeat on needs no room."""
+    entry, row = reminder
+    return Due(int(entry.tag) / 1000, Schedule(**row["repeat"]) if row.get("repeat") else None, bool(row.get("timer")))
+
+
+class Reminders:
+    """A reminder waits, and then becomes mail. A timed call is a "call", and then "running" until its outcome is known.
+
+    Whichever process looks first delivers a reminder. Only the bridge starts calls.
+    """
+
+    LATEST_CALL = 5 * MINUTE
+    MAX_UNREAD = 3  # Of one that repeats. Older ones say nothing more, and would fill the mailbox.
+
+    def __init__(self, store: Store, directory: Directory, mail: Mail, is_bridge: bool) -> None:
+        self.started: Deque[Reminder] = collections.deque()  # Calls for the loop to make.
+        self._store = store
+        self._directory = directory
+        self._mail = mail
+        self._ours = ("waiting", "call", "running") if is_bridge else ("waiting",)
+        self._running: Set[str] = set()
+        self._next_due = math.inf
+        self._boot_moment: Optional[float] = None  # When we last looked.
+        self._backoff = Backoff("a reminder is held up", longest=30)
+        self._stuck: Set[str] = set()  # Those that the disk failed on. They wait, and keep back no other.
         self._retry_at = 0.0
 
     def _whom(self, sender: User, to: str) -> List[User]:
-        return [sender] if fold(to) in ("", "me", "myself", "我", "自己") else self._directory.recipients(sender, to)
-
-    def set(self, sender: User, to: str, content: str, due: float) -> Tuple[str, List[User]]:
-        letter = new_letter(sender, content, "reminder", {"due": due})
-        users = self._mail.with_room(self._whom(sender, to), letter)
-        if sum(entry.owner == sender.id for entry in self._store.folder("reminders").entries()) >= MAX_OPEN:
-            raise too_many_open()
-        self._directory.enrol(sender, *users)
-        entry = Entry(self._store.next_number("reminders"), letter["id"], sender.id, due_tag(due), "waiting")
-        self._store.commit([put("reminders", entry, {**letter, "for": [user.id for user in users]})])
-        return entry.id, users
+        is_for_all = fold(to) in EVERYONE or HOUSEHOLD.fullmatch(simplified(fold(to)))
+        if is_for_all and sender.kind != "agent" and self._directory.household():
+            return self._directory.household()
+        return self._directory.recipients(sender, to) if fold(to) else [sender]
 
     def _by_time(self) -> List[Entry]:
         folder = self._store.folder("reminders")
@@ -6598,35 +8010,219 @@ class Reminders:
             folder.memo["by time"] = sorted((e for e in folder.entries() if e.tag.isdigit()), key=lambda e: int(e.tag))
         return cast(List[Entry], folder.memo["by time"])
 
-    def listing(self, user: User, to: str = "") -> List[Json]:
-        """Those that a user has set or will get, once for each recipient."""
-        wanted, views = [each.id for each in self._whom(user, to)], []
-        for _, row in self._store.rows("reminders", self._by_time()):
-            keys = [key for key in row["for"] if user.id in (row["from"], key) and (key in wanted or not to)]
-            views += [self._mail.view(f"reminders/{key}", UNREAD, row) for key in keys]
+    def _view(self, reminder: Reminder, keys: Sequence[str] = ()) -> Json:
+        due, row = due_of(reminder), reminder[1]
+        view = self._mail.view("reminders/", UNREAD, {**row, "due": due.moment})
+        view["to"] = list_names(map(self._directory.by_id, keys or row["for"]))
+        view.update({"repeat": str(due.repeat.words())} if due.repeat else {})
+        view.update({"seconds_left": max(0, round(due.moment - time.time()))} if due.is_timer else {})
+        return {**view, **{key: value for key, value in row.get("call", {}).items() if key != "globs"}}
+
+    def _save(self, entry: Entry, row: Json, due: Due, earlier: Optional[Entry] = None) -> Tuple[Json, List[User]]:
+        timer = {"boot": boot_id(), "after_boot": due.moment - boot_moment()} if due.is_timer else None
+        row = {**row, "due": due.moment, "repeat": due.repeat and due.repeat._asdict(), "timer": timer}
+        row, entry = {k: v for k, v in row.items() if v is not None}, entry._replace(tag=due_tag(max(0, due.moment)))
+        self._store.commit(rewrite("reminders", earlier, entry, row) if earlier else [put("reminders", entry, row)])
+        return self._view((entry, row)), list(map(self._directory.by_id, row["for"]))
+
+    def set(
+        self, sender: User, to: str, content: str, due: Due, call: Optional[Json] = None
+    ) -> Tuple[Json, List[User]]:
+        span = spoken_span(due.moment - time.time())
+        wordless = tr(f"Time is up ({span})", f"时间到了（{span}）") if due.is_timer else tr("Time is up", "时间到了")
+        extra = {"call": call, "is_wordless": not content.strip()}
+        letter = new_letter(sender, content.strip() or wordless, "reminder", extra)
+        users = self._mail.with_room(self._whom(sender, to), letter) if call is None else [sender]
+        if sum(entry.owner == sender.id for entry in self._by_time()) >= MAX_OPEN:
+            raise too_many_open()
+        self._directory.enrol(sender, *users)
+        entry = Entry(self._store.next_number("reminders"), letter["id"], sender.id, "", "call" if call else "waiting")
+        return self._save(entry, {**letter, "for": [user.id for user in users]}, due)
+
+    def _find(self, user: User, query: ReminderQuery) -> List[Reminder]:
+        """Of those that a user has set or will get."""
+
+        def all_about(reminder: Reminder) -> str:
+            row = reminder[1]
+            kinds = "倒计时器 定时器 timer" * ("timer" in row and "call" not in row) + " 闹钟 alarm" * bool(
+                row.get("is_wordless")
+            )
+            return f"{self._view(reminder)['to']} {row['content']} {kinds}"
+
+        def is_at(reminder: Reminder) -> bool:
+            due = due_of(reminder)
+            return abs(TimePhrase(query.at, time.time()).due(due).moment - due.moment) < MINUTE
+
+        entries = (entry for entry in self._by_time() if entry.state != "running")
+        found = [pair for pair in self._store.rows("reminders", entries) if user.id in (pair[0].owner, *pair[1]["for"])]
+        if query.key and fold(query.key) not in EVERY_ONE:
+            return [pair for pair in found if pair[0].id == query.key]
+        if fold(query.to) not in ("", *EVERYONE):
+            wanted = {each.id for each in self._whom(user, query.to)}
+            found = [pair for pair in found if wanted.intersection(pair[1]["for"])]
+        found = list(filter(is_at, found)) if query.at else found
+        words = REMINDER_FILLERS.sub(" ", query.words[:MAX_ADDRESS]).strip()
+        if fold(words) in ("", *EVERY_ONE):
+            return found
+        return best_fits(words, found, lambda pair: pair[1]["content"]) or best_fits(words, found, all_about)
+
+    def listing(self, user: User, query: Optional[ReminderQuery] = None) -> List[Json]:
+        return list(map(self._view, self._find(user, query or ReminderQuery())))
+
+    def _the_one(self, user: User, query: ReminderQuery) -> Reminder:
+        found = self._find(user, query)
+        if len(found) == 1:
+            return found[0]
+        lines = [
+            f"{local_time(due_of(pair).moment, '%m-%d %H:%M')} {one_line(pair[1]['content'], 20)} ({pair[0].id})"
+            for pair in found or self._find(user, ReminderQuery())
+        ]
+        names = "; ".join(lines[:5]) + "…" * (len(lines) > 5)
+        if found:
+            raise Fault(f"Several fit, so give one's msg_id: {names}", f"有多个符合，请用 msg_id 指明：{names}")
+        others = Text(f" There are: {names}", f"现有：{names}") if names else Text()
+        raise Fault(Text("No such reminder is waiting.", "没有这样的待发提醒。") + others, cause=Cause.MISSING)
+
+    def recall(self, user: User, query: ReminderQuery) -> List[Json]:
+        """Gives those that went. Whoever did not set one takes only themselves off it."""
+        is_all = fold(query.key or REMINDER_FILLERS.sub("", query.words)) in EVERY_ONE
+        steps, views = [], []
+        for entry, row in self._find(user, query) if is_all else [self._the_one(user, query)]:
+            leaving = [each.id for each in self._whom(user, query.to)] if query.to or entry.owner != user.id else []
+            leaving = [key for key in row["for"] if key in (leaving or row["for"]) and user.id in (key, entry.owner)]
+            rest = [key for key in row["for"] if key not in leaving]
+            if not leaving:
+                raise Fault("Only whoever set it can cancel it for others.", "只有设置它的人能替别人取消。")
+            steps += rewrite("reminders", entry, entry, {**row, "for": rest}) if rest else [delete("reminders", entry)]
+            views.append(self._view((entry, row), leaving))
+        self._store.commit(steps)
         return views
 
-    def recall(self, sender: User, key: str) -> bool:
-        """Whether there was such a one, still waiting."""
-        entries = [entry for entry in self._by_time() if (entry.id, entry.owner) == (key, sender.id)]
-        self._store.commit([delete("reminders", entry) for entry in entries])
-        return bool(entries)
+    def move(self, user: User, query: ReminderQuery, when: str) -> Tuple[Json, List[User]]:
+        """One that is named by its id may also get new words and recipients."""
+        entry, row = reminder = self._the_one(user, query)
+        if entry.owner != user.id and (row["for"] != [user.id] or (query.key and query.to)):
+            raise Fault("Only whoever set it can change it for others.", "只有设置它的人能替别人修改。")
+        due = TimePhrase(when, time.time()).due(due_of(reminder)) if when else due_of(reminder)
+        if query.key and query.words.strip():
+            row = {**row, "content": new_letter(user, query.words, "", {})["content"], "is_wordless": None}
+        elif row.get("is_wordless") and "call" not in row:
+            row = {**row, "content": tr("Time is up", "时间到了")}
+        if query.key and query.to and "call" not in row:
+            users = self._whom(user, query.to)
+            self._directory.enrol(*users)
+            row = {**row, "for": [each.id for each in users]}
+        return self._save(entry, row, due, entry)
+
+    # When they are due
+
+    def _has_clock_stepped(self) -> bool:
+        return self._boot_moment is None or abs(boot_moment() - self._boot_moment) > 2
+
+    def need_a_look(self) -> bool:
+        """Any thread may ask."""
+        return self._next_due < math.inf and (time.time() >= self._next_due or self._has_clock_stepped())
+
+    def _follow_clock(self) -> None:
+        """Keep each timer's length. A step that we did not see may be time that passed, unless the clock was unset."""
+        was_seen, booted, boot, steps = self._boot_moment is not None, boot_moment(), boot_id(), []
+        entries = [entry for entry in self._by_time() if was_seen or int(entry.tag) < CLOCK_FLOOR * 1000]
+        for entry, row in self._store.rows("reminders", entries):
+            timer = as_dict(row.get("timer"))
+            if timer.get("boot") == boot and entry.state != "running":
+                steps.append(self._retimed(entry, booted + timer["after_boot"]))
+        self._store.commit([step for step in steps if step.source != step.target], together=False)
+        self._boot_moment = booted
+
+    @staticmethod
+    def _retimed(entry: Entry, moment: float) -> Step:
+        return Step(f"reminders/{entry.name()}", f"reminders/{entry._replace(tag=due_tag(moment)).name()}")
+
+    def _waiting(self) -> Iterator[Entry]:
+        return (entry for entry in self._by_time() if entry.state in self._ours and entry.id not in self._running)
 
     def deliver_due(self) -> None:
-        """A reminder for one user is only renamed, so it comes on a full disk too. One that fails stays due."""
+        """One that fails stays due."""
+        if time.monotonic() >= self._retry_at:
+            self._stuck.clear()
+        if self._has_clock_stepped() and not self._attempt("clock", self._follow_clock):
+            return
+        for entry in itertools.takewhile(lambda entry: int(entry.tag) <= time.time() * 1000, self._waiting()):
+            self._attempt(entry.id, functools.partial(self._fire, entry))
+
+    def _attempt(self, key: str, step: Callable[[], None]) -> bool:
         try:
-            due = itertools.takewhile(lambda entry: int(entry.tag) <= time.time() * 1000, self._by_time())
-            for entry, row in self._store.rows("reminders", due if time.monotonic() >= self._retry_at else ()):
-                users = [self._directory.by_id(str(key)) for key in row["for"]]
-                self._mail.post(row, users or [self._directory.by_id(entry.owner)], kept_at=f"reminders/{entry.name()}")
-                self._backoff.reset()
+            if key not in self._stuck:
+                step()
         except OSError as error:
             self._backoff.report(self._store.report(error))
-            self._retry_at = time.monotonic() + self._backoff.delay(self._directory.config.bridge)
+            if not self._stuck:
+                self._retry_at = time.monotonic() + self._backoff.delay(self._directory.config.bridge)
+            self._stuck.add(key)
+        return key not in self._stuck
+
+    def _fire(self, entry: Entry) -> None:
+        """A plain reminder for one user is only renamed, so it comes on a full disk too."""
+        for _, row in self._store.rows("reminders", [entry]):
+            due, steps = due_of((entry, row)), [delete("reminders", entry)]
+            if entry.state == "running":
+                self.end_call(
+                    (entry, row),
+                    Text(
+                        "The bridge stopped meanwhile, so it may or may not have run.",
+                        "桥接中途停止，不知道是否已执行。",
+                    ),
+                )
+                return
+            this: Json = {**row, "due": due.moment, "repeat": None, "timer": None}
+            if due.repeat:  # After downtime it comes once, and goes on from now.
+                moment = due.repeat.next_after(time.time())
+                this["id"] = f"{entry.id}-{int(due.moment)}"
+                steps = [self._retimed(entry, moment)]
+                if due.is_timer:  # It was put off once, and is on the clock again.
+                    steps = rewrite("reminders", entry, entry._replace(tag=due_tag(moment)), {**row, "timer": None})
+            if entry.state == "call":
+                running = entry._replace(id=this["id"], state="running", size=len(encode_row(this)))
+                starting = [put("reminders", running, this), *steps]
+                if not due.repeat:
+                    running = entry._replace(state="running")
+                    starting = [restate("reminders", entry, "running")]
+                self._store.commit(starting)
+                self._running.add(running.id)
+                self.started.append((running, row))
+                return
+            users = [self._directory.by_id(str(key)) for key in row["for"] or [entry.owner]]
+            if due.repeat or due_tag(row["due"]) != entry.tag:
+                self._mail.post(this, users, steps)
+                self._thin_out(entry.id, users)
+            else:
+                self._mail.post(row, users, kept_at=f"reminders/{entry.name()}")
+
+    def _thin_out(self, key: str, users: List[User]) -> None:
+        for box in (box_of(user) for user in users if user.kind != "contact"):
+            unread = [entry for entry in self._store.folder(box).entries(key + "-") if entry.state == UNREAD]
+            self._store.tidy([restate(box, entry, READ) for entry in unread[: -self.MAX_UNREAD]])
+
+    def end_call(self, reminder: Reminder, failure: Optional[Text]) -> None:
+        entry, row = reminder
+        if failure:
+            creator, when = self._directory.by_id(entry.owner), local_time(due_of(reminder).moment, "%m-%d %H:%M")
+            what = one_line(row["content"], 60)
+            text = tr(f'The timed call "{what}" of {when} failed. ', f"{when} 的定时操作“{what}”没有成功。") + str(
+                failure
+            )
+            self._mail.post(new_letter(creator, text, "notice", {}), [creator], [delete("reminders", entry)])
+        else:
+            self._store.commit([delete("reminders", entry)])
+        self._running.discard(entry.id)
 
     def note_next(self) -> None:
-        first = min((int(entry.tag) / 1000 for entry in self._by_time()[:1]), default=math.inf)
-        self.next_due = max(first, time.time() + self._retry_at - time.monotonic())
+        free = (entry for entry in self._waiting() if self._stuck.isdisjoint((entry.id, "clock")))
+        self._next_due = next((int(entry.tag) / 1000 for entry in free), math.inf)
+        if self._stuck:
+            self._next_due = min(self._next_due, time.time() + self._retry_at - time.monotonic())
+        else:
+            self._backoff.reset()
 
 
 STATUSES = {
@@ -6681,6 +8277,9 @@ class Tasks:
         if others:
             names = some_names([assignee, *others])
             raise Fault(f"A task goes to one user: {names}.", f"任务只能交给一个人：{names}。")
+        if assignee.kind == "contact":
+            name = assignee.name
+            raise Fault(f"{name} cannot answer a task. Use send_message.", f"{name}无法回复任务，请用 send_message。")
         key = random_id("task-", 5)
         letter = new_letter(creator, text, "task", {**extra, "task_id": key})
         self._mail.with_room([assignee], letter)
@@ -6777,44 +8376,157 @@ class Tasks:
         self.end_work("", "failed", text)
 
 
+def list_key(name: str) -> str:
+    """The same for 购物, 我的购物清单 and 購物單, and for "shopping" and "the shopping list"."""
+    name = fold(re.sub(r"^(?:the|my|our) ", "", simplified(unquoted(name)), flags=re.I))
+    return re.sub(r"^(?:我们?|家里)的(?=.)|(?<=.)(?:清单|列表|单子|单|-?list)$", "", name)
+
+
+def some_notes(contents: Sequence[str]) -> str:
+    return tr("; ", "；").join(one_line(content, 60) for content in contents[:10]) + "…" * (len(contents) > 10)
+
+
 class Notes:
-    MAX_COUNT, MAX_LENGTH = 1000, 10_000  # Of one user.
+    """A user's own notes, and the named lists that all share.
+
+    A note is "kept", or "gone-N-USER" after a user's deletion number N, from where it can be brought back. It keeps its
+    place in each user's numbering until they read the list again. That leaves a file "seen-N-USER" among the notes.
+    """
+
+    MAX_COUNT, MAX_LENGTH = 1000, 10_000  # In one list.
+    MAX_LISTS = 100
+    MAX_UNDONE = 20  # Deletions from one list that can be undone.
 
     def __init__(self, store: Store, directory: Directory) -> None:
         self._store = store
         self._directory = directory
 
-    def add(self, user: User, content: str) -> int:
-        folder = self._store.folder("notes/" + user.id)
-        count = len(folder.names)
-        if not 0 < len(content.strip()) <= self.MAX_LENGTH or count >= self.MAX_COUNT:
+    def _shared(self) -> List[Folder]:
+        return [self._store.folder("notes/" + key) for key in sorted(self._store.list("notes")) if key[:4] == "list"]
+
+    def _folder(self, user: User, name: str) -> Folder:
+        return self._store.folder("notes/" + ("list" + digest(list_key(check_name(name)), 12) if name else user.id))
+
+    def _existing(self, user: User, name: str) -> Folder:
+        folder = self._folder(user, name)
+        if name and not folder.names:
+            names = ", ".join(self.names()) or "-"
+            raise Fault(f"There is no list {name}. There are: {names}.", f"没有“{name}”这个清单。现有：{names}。")
+        return folder
+
+    def names(self) -> List[str]:
+        """Of the shared lists that hold anything."""
+        firsts = (itertools.islice(self._store.rows(each.path, each.entries("kept")), 1) for each in self._shared())
+        return [str(row.get("list")) for _, row in itertools.chain.from_iterable(firsts)]
+
+    @staticmethod
+    def _deletion(entry: Entry) -> int:
+        return int(entry.state.split("-")[1]) if "-" in entry.state else 0
+
+    @staticmethod
+    def _marks(folder: Folder, state: str, user: Optional[User] = None) -> List[Entry]:
+        return [entry for entry in folder.entries(state + "-") if not user or entry.state.endswith("-" + user.id)]
+
+    def _numbered(self, folder: Folder, user: User) -> List[Entry]:
+        seen = max(map(self._deletion, self._marks(folder, "seen", user)), default=0)
+        return [
+            e for e in folder.entries() if e.state == "kept" or (e.state[:4] == "gone" and self._deletion(e) > seen)
+        ]
+
+    def _renumber(self, folder: Folder, user: User) -> None:
+        gone = [entry for entry in self._numbered(folder, user) if entry.state != "kept"]
+        if gone:
+            mark = Entry(0, "mark", user.id, "mark", f"seen-{max(map(self._deletion, gone))}-{user.id}")
+            steps = [restate(folder.path, entry, mark.state) for entry in self._marks(folder, "seen", user)]
+            with contextlib.suppress(OSError):  # Then the numbers have gaps, and are right all the same.
+                self._store.commit(steps or [put(folder.path, mark, {"time": 0, "content": ""})])
+
+    def add(self, user: User, name: str, contents: List[str]) -> Tuple[int, int]:
+        """Gives the last one's number, and how many there are now."""
+        folder = self._folder(user, name)
+        count = len(list(folder.entries("kept"))) + len(contents)
+        if (
+            not (contents and all(0 < len(each.strip()) <= self.MAX_LENGTH for each in contents))
+            or count > self.MAX_COUNT
+        ):
             raise Fault(
                 f"A note needs 1 to {self.MAX_LENGTH} characters, and there is room for {self.MAX_COUNT} notes.",
                 f"笔记需要 1 到 {self.MAX_LENGTH} 个字符，最多 {self.MAX_COUNT} 条。",
             )
+        if count == len(contents):  # It was empty, so there are no numbers to hold still.
+            if name and len(self.names()) >= self.MAX_LISTS:
+                raise Fault(
+                    f"There are {self.MAX_LISTS} lists. Empty one.", f"已有 {self.MAX_LISTS} 个清单，请先清空一个。"
+                )
+            self._renumber(folder, user)
         self._directory.enrol(user)
-        entry = Entry(self._store.next_number(folder.path), random_id(), user.id, "note", "kept")
-        self._store.commit([put(folder.path, entry, {"time": int(time.time()), "content": content})])
-        return count + 1
+        steps = []
+        for content in contents:
+            entry = Entry(self._store.next_number(folder.path), random_id(), user.id, "note", "kept")
+            row = {"time": int(time.time()), "content": content, **({"list": check_name(name)} if name else {})}
+            steps.append(put(folder.path, entry, row))
+        self._store.commit(steps)
+        return len(self._numbered(self._folder(user, name), user)), count
 
-    def listing(self, user: User) -> List[Json]:
-        folder = self._store.folder("notes/" + user.id)
-        return [row for _, row in self._store.rows(folder.path, folder.entries())]
+    def listing(self, user: User, name: str = "") -> List[Json]:
+        folder = self._existing(user, name)
+        self._renumber(folder, user)
+        rows = list(self._store.rows(folder.path, folder.entries("kept")))
+        numbers = {entry: number for number, entry in enumerate(self._numbered(folder, user), 1)}
+        return [{**row, "number": numbers[entry]} for entry, row in rows]
 
-    def clear(self, user: User, number: int) -> int:
-        """One note, or with no number all of them, by moving their folder away in one step."""
-        folder = self._store.folder("notes/" + user.id)
-        entries, away = list(folder.entries()), random_id("tmp/")
-        if number > len(entries):
-            raise Fault(f"There are only {len(entries)} notes.", f"一共只有 {len(entries)} 条笔记。")
+    def _meant(self, kept: List[Tuple[Entry, Json]], words: str) -> List[Tuple[Entry, Json]]:
+        """The one that these words mean, or one for each of several things that they name."""
+        found = best_fits(words, kept, lambda pair: pair[1]["content"])
+        parts = [] if found else list(filter(str.strip, re.split(r"[、,，和跟\n]|\band\b", words)))
+        if 1 < len(parts) <= 50:
+            return list(dict(pair for part in parts for pair in self._meant(kept, part)).items())
+        contents, words = list(dict.fromkeys(row["content"] for _, row in found)), one_line(words.strip(), 30)
+        if len(contents) > 1:
+            raise Fault(
+                f"Several fit {words}. Say which: {some_notes(contents)}",
+                f"有多项符合“{words}”，请说明是哪个：{some_notes(contents)}",
+            )
+        if not contents:
+            names = ", ".join(self.names())
+            advice = Text(f" The shared lists are: {names}.", f"共享清单有：{names}。") if names else Text()
+            raise Fault(
+                Text(f"{words} is not there, so nothing was deleted.", f"里面没有“{words}”，没有删除任何内容。")
+                + advice
+            )
+        return found[:1]
+
+    def clear(self, user: User, name: str, number: int, words: str) -> List[str]:
+        """Delete by number, or by words, or with neither, everything. Gives what went."""
+        folder = self._existing(user, name)
+        going = list(self._store.rows(folder.path, folder.entries("kept")))
         if number:
-            self._store.commit([delete(folder.path, entries[number - 1])])
-            return 1
-        if entries:
-            self._store.commit([Step(folder.path, away)])
-            with contextlib.suppress(OSError):
-                self._store.discard(away)
-        return len(entries)
+            numbered = self._numbered(folder, user)[number - 1 : number]
+            going = [pair for pair in going if pair[0] in numbered]
+            if not going:
+                raise Fault(
+                    f"There is no number {number} now. Read it with list_notes.",
+                    f"现在没有第 {number} 条，请先用 list_notes 查看。",
+                )
+        going = self._meant(going, words[: self.MAX_LENGTH]) if words else going
+        deletion = max(int(time.time() * 1000), 1 + max(map(self._deletion, folder.entries()), default=0))
+        self._directory.enrol(user)
+        self._store.commit([restate(folder.path, entry, f"gone-{deletion}-{user.id}") for entry, _ in going])
+        gone = sorted(self._marks(self._folder(user, name), "gone"), key=self._deletion, reverse=True)
+        undoable = sorted(set(map(self._deletion, gone[: self.MAX_COUNT])))[-self.MAX_UNDONE :]
+        self._store.tidy([delete(folder.path, entry) for entry in gone if self._deletion(entry) not in undoable])
+        return [row["content"] for _, row in going]
+
+    def undo(self, user: User, name: str) -> List[str]:
+        """The last deletion from a list; with no name, the user's own last from anywhere. Gives what came back."""
+        folders = [self._existing(user, name)] if name else [self._folder(user, ""), *self._shared()]
+        gone = [(each.path, entry) for each in folders for entry in self._marks(each, "gone", None if name else user)]
+        if not gone:
+            raise Fault("There is no deletion to undo.", "没有可以撤销的删除。")
+        path, last = max(gone, key=lambda pair: self._deletion(pair[1]))
+        back = list(self._store.rows(path, (entry for at, entry in gone if (at, entry.state) == (path, last.state))))
+        self._store.commit([restate(path, entry, "kept") for entry, _ in back])
+        return [row["content"] for _, row in back]
 
 
 class PostOffice:
@@ -6828,8 +8540,8 @@ class PostOffice:
         self.directory = directory = Directory(store, config, is_bridge)
         self.mail = Mail(store, directory)
         self.inboxes = Inboxes(store, directory, self.mail)
-        self.deliveries = Deliveries(store, self.mail)
-        self.reminders = Reminders(store, directory, self.mail)
+        self.deliveries = Deliveries(store, directory, self.mail)
+        self.reminders = Reminders(store, directory, self.mail, is_bridge)
         self.tasks = Tasks(store, directory, self.mail)
         self.notes = Notes(store, directory)
         self.changed = Signal()
@@ -6856,7 +8568,7 @@ class PostOffice:
             self.directory.seat()
 
     def is_stale(self) -> bool:
-        return bool(self.inboxes.receipts) or time.time() >= self.reminders.next_due or self.store.is_stale()
+        return bool(self.inboxes.receipts) or self.reminders.need_a_look() or self.store.is_stale()
 
     async def refresh(self) -> None:
         """Take in what other processes have written, and deliver reminders that are due."""
@@ -6929,34 +8641,72 @@ class PostOffice:
                 may_hide_section = any(fault.key in ("", "name", "user", "url") for fault in config.faults)
                 directory.follow_config(self._is_owner and not may_hide_section)
         guest = self.people.get(fold(self._guest))
-        if self._guest and (guest is None or guest.section.startswith("endpoint")):  # The latter is refused.
+        if self._guest and (guest is None or guest.kind != "agent"):  # The latter is refused.
             directory.register(self._guest, "", True)
         self.inboxes.settle_receipts()
         self.reminders.deliver_due()
 
     def _take_stock(self) -> None:
         self.reminders.note_next()
+        self.deliveries.note_failures()
         if self._is_bridge:
             deliveries, tasks = self.store.folder("deliveries"), self.store.folder("tasks")
-            if not (deliveries.memo and tasks.memo):
-                errands = {(entry.owner, entry.tag): entry.number for entry in deliveries.entries()}
+            if not ("errands" in deliveries.memo and tasks.memo):
+                errands = {(e.owner, e.tag): e.number for e in deliveries.entries() if e.state in QUEUED}
                 errands.update(
                     ((entry.tag, "worker"), entry.number) for entry in tasks.entries() if entry.state not in ENDED
                 )
                 self.errands = deliveries.memo["errands"] = tasks.memo["errands"] = errands
 
 
+MESSAGE_KINDS = {
+    "message": Text("Message", "消息"),
+    "task": Text("Task", "任务"),
+    "result": Text("Result", "任务结果"),
+    "reminder": Text("Reminder", "提醒"),
+    "notice": Text("Notice", "通知"),
+}
+
+
+def push_words(message: Json) -> Tuple[str, str]:
+    """A title and a text that stand alone on a phone, or read aloud."""
+    kind, sender, room = MESSAGE_KINDS.get(message["type"], Text()), message["from"], message.get("copy_of")
+    title = tr(f"{kind} from {sender}", f"来自{sender}的{kind}")
+    if room:
+        title = tr(f"{kind} for {room}", f"给{room}的{kind}")
+    if room and room != sender:
+        title = tr(f"{title} from {sender}", sender + title)
+    is_late = CLOCK_FLOOR < message["created_at"] < time.time() - 5 * MINUTE
+    when = local_time(message["created_at"], " (%m-%d %H:%M)") if is_late else ""
+    return title, f"{title}{when}{tr(': ', '：')}{message['message']}"
+
+
+def hook_payload(message: Json, most: float = math.inf) -> bytes:
+    """It has the text twice. Past so many bytes, that is cut to fit."""
+    payload = json_bytes({**message, "content": message["message"]})
+    if len(payload) <= most:
+        return payload
+    brief = {**message, "metadata": None, "message": "", "content": ""}
+    text = cut_to_fit(message["message"], (int(most) - len(json_bytes(brief))) // 2, MAX_CONTENT)
+    return json_bytes({**brief, "message": text, "content": text})
+
+
 class Courier:
     """Fires hooks and wakes workers. Only `run` has one, so each fires once, whichever process posted the mail."""
 
     HOOK_SECONDS = 30
-    HOOK_TRIES = 5  # Then the hook is given up; the message itself stays in the mailbox.
+    GRACE_SECONDS = 7  # For what is under way when we stop, which could otherwise be neither repeated nor dropped.
+    TRIES = {Refused: 1, Doubtful: 3}  # Any other failure is tried for a day,
+    LEAST_TRIES = 5  # and this often however old the message is, since the bridge may have been off.
 
     def __init__(self, runtime: "Runtime") -> None:
+        self.retries: Dict[Tuple[str, str], Backoff] = {}  # By user and hook, while a delivery is under way.
         self._runtime = runtime
         self._post = runtime.post
         self._errands: Dict[Tuple[str, str], asyncio.Task[None]] = {}
         self._again: Set[Tuple[str, str]] = set()
+        self._tries: Set[asyncio.Task[None]] = set()
+        self._sent: Dict[str, Deque[float]] = {}  # By URL: when the last few went.
 
     async def _insist(self, step: Callable[..., Awaitable[T]], *args: Any) -> T:
         """A failing disk or a busy lock must cost no hook, and no worker its life or its result."""
@@ -6982,48 +8732,127 @@ class Courier:
                     await Signal.next_of(post.changed, runtime.changed)
         finally:
             await cancel_all(self._errands.values())
+            if self._tries:
+                await asyncio.wait(self._tries, timeout=self.GRACE_SECONDS)
 
     async def _run_errand(self, key: str, kind: str) -> None:
         try:
             while (key, kind) in self._again:
                 self._again.discard((key, kind))
-                await self._insist(self._work if kind == "worker" else self._fire_hooks, key, kind)
+                await self._insist(self._work if kind == "worker" else self._deliver_all, key, kind)
         finally:
             del self._errands[key, kind]
 
-    async def _fire_hooks(self, key: str, kind: str) -> None:
+    async def _deliver_all(self, key: str, kind: str) -> None:
         post = self._post
-        while self._member(key):
-            member, config = self._member(key), self._runtime.config
-            is_faulty = kind in config.roster[member.section].hooks and not getattr(member, kind)
-            delivery = None if is_faulty else await post.run_as(member.user, post.deliveries.next, kind)
+        while True:
+            delivery = await post.run(post.deliveries.next, key, kind)
             if delivery is None:
                 return
-            backoff, tries = Backoff(f"{kind} of {member.user}", growth=4), self.HOOK_TRIES
+            backoff = self.retries[key, kind] = Backoff(f"{kind} of {post.directory.by_id(key).name}")
             try:
-                await backoff.insist(functools.partial(self._try_hook, member, delivery), config.bridge, tries)
+                await self._deliver(delivery, backoff)
             except Fault as fault:
-                log.note(backoff.source, f"given up at try {tries} of {tries}: {fault.text.en}")
-            await self._insist(post.run, post.deliveries.strike_off, delivery)
+                log.note(backoff.source, f"given up: {fault.text.en}")
+                await self._insist(post.run, post.deliveries.fail, delivery, fault.text)
+            finally:
+                del self.retries[key, kind]
 
-    async def _try_hook(self, member: Member, delivery: Entry) -> None:
-        user = User(delivery.owner, member.user)
-        payload = await self._insist(self._post.run, self._post.deliveries.payload, user, delivery)
-        if payload and getattr(member, delivery.tag, None):
-            await self._fire(member, delivery.tag, payload)
+    async def _deliver(self, delivery: Entry, backoff: Backoff) -> None:
+        """Try until it has been made or is no longer owed, or else raise why it never will be."""
+        post, runtime = self._post, self._runtime
+        failures: Dict[type, int] = collections.Counter()
+        while True:
+            message = await self._insist(post.run, post.deliveries.message, delivery)
+            if message is None:
+                return
+            if delivery.state == "started":
+                raise Fault(
+                    "The bridge stopped while it ran, so it may have worked.", "桥接在它运行时停止了，不知道是否成功。"
+                )
+            member = self._member(delivery.owner)
+            if isinstance(member, Contact) and await self._wait_for_turn(member):
+                continue  # It may have been recalled meanwhile.
+            attempt = spawn(self._try(delivery, member, message))
+            self._tries.add(attempt)
+            attempt.add_done_callback(self._tries.discard)
+            try:
+                return await asyncio.shield(attempt)
+            except Exception as error:
+                fault = backoff.report(error)
+            failures[type(fault)] += 1
+            is_old = time.time() - message["created_at"] > DAY and sum(failures.values()) >= self.LEAST_TRIES
+            if is_old or failures[type(fault)] >= self.TRIES.get(type(fault), math.inf):
+                raise fault
+            await asyncio.sleep(fault.seconds if isinstance(fault, Later) else 0)
+            is_changed = functools.partial(self._has_changed, delivery.owner, member)  # That may be the remedy.
+            await runtime.changed.until(is_changed, backoff.delay(runtime.config.bridge))
 
-    async def _fire(self, member: Member, kind: str, payload: bytes) -> None:
-        config = self._runtime.config
-        if kind == "webhook":
-            site, headers = Http(self._runtime.network, member.webhook), {"Content-Type": "application/json"}
-            status = (await download(site, "POST", headers, payload, self.HOOK_SECONDS)).status
-            failure = f"HTTP {status}" if status > 303 else ""
+    def _has_changed(self, key: str, member: object) -> bool:
+        return bool(self._member(key) != member)
+
+    async def _try(self, delivery: Entry, member: Any, message: Json) -> None:
+        post, kind = self._post, delivery.tag
+        user = post.directory.by_id(delivery.owner)
+        if isinstance(member, Contact):
+            await self.push(member, *push_words(message), delivery.id)
+        elif getattr(member, kind, None):
+            await (
+                self._post_to(member.webhook, message) if kind == "webhook" else self._run(delivery, member, message)
+            )
+        elif kind in user.hooks or (self._runtime.config.faults and not user.section):
+            raise Fault("Its settings have a mistake. Run doctor.", "它的设置有错误，请运行 doctor。")
+        elif kind == PUSH:
+            raise Refused("The contact has been removed.", "这个联系人已被删除。")
+        await self._insist(post.run, post.deliveries.succeed, delivery)
+
+    def _sent_to(self, contact: Contact) -> Deque[float]:
+        most = PUSH_SERVICES[contact.type].rate[0]
+        return self._sent.setdefault(f"{contact.type} {contact.url}", collections.deque([-math.inf] * most, most))
+
+    async def _wait_for_turn(self, contact: Contact) -> bool:
+        """Whether the service's rate made us wait."""
+        seconds = self._sent_to(contact)[0] + PUSH_SERVICES[contact.type].rate[1] - time.monotonic()
+        if seconds > 0:
+            await asyncio.sleep(seconds)
         else:
-            env = config.child_env(member.env)
-            ran = await run_program(member.on_message, config.home, env, self.HOOK_SECONDS, payload.decode() + "\n")
-            failure = f"{ran.verdict.en} {ran.errors[-200:]}" if ran.failed else ""
-        if failure:
-            raise Fault(failure)
+            self._sent_to(contact).append(time.monotonic())
+        return seconds > 0
+
+    async def push(self, contact: Contact, title: str, text: str, key: str) -> None:
+        service, (url, headers, body) = PUSH_SERVICES[contact.type], push_request(contact, title, text, key)
+        check_push_answer(
+            service, await self._request(url, headers, json_bytes(body), service.seconds, "<id>" in service.body)
+        )
+
+    async def _request(self, url: str, credentials: Table, body: bytes, seconds: float, may_repeat: bool) -> Download:
+        site = Http(self._runtime.network, url)
+        site.credentials.update(credentials)
+        try:
+            return await download(site, "POST", {"Content-Type": "application/json"}, body, seconds)
+        except Fault as fault:
+            raise Doubtful(fault.text) if fault.cause is Cause.TIMEOUT and not may_repeat else fault from None
+
+    async def _post_to(self, url: str, message: Json) -> None:
+        is_ntfy = re.search(r"//ntfy\.|[?&](tpl|template)=", url)
+        payload = hook_payload(message, PUSH_SERVICES["ntfy"].max_bytes if is_ntfy else math.inf)
+        page = await self._request(url, {}, payload, self.HOOK_SECONDS, False)
+        if page.status > 303:
+            check_push_answer(PushService("", ""), page)
+
+    async def _run(self, delivery: Entry, member: Member, message: Json) -> None:
+        post, config, payload = self._post, self._runtime.config, hook_payload(message).decode() + "\n"
+        await post.run(post.deliveries.restate, delivery, "started")
+        try:
+            ran = await run_program(
+                member.on_message, config.home, config.child_env(member.env), self.HOOK_SECONDS, payload
+            )
+            if ran.failed:
+                kind = Refused if ran.was_stopped else Fault  # What we cut off may have done its work.
+                raise kind(ran.verdict + Text(" " + ran.errors[-200:]))
+        except Exception:
+            await self._insist(post.run, post.deliveries.restate, delivery._replace(state="started"), "waiting")
+            raise
 
     async def _work(self, key: str, _: str) -> None:
         post = self._post
@@ -7946,114 +9775,93 @@ def get_system_status(caller: Caller) -> str:
     )
 
 
-def spoken_time(moment: float, zone: "Optional[datetime.tzinfo]" = None) -> str:
-    clock = time.localtime(moment)
-    offset = clock.tm_gmtoff
-    if zone:
-        import datetime
-
-        there = datetime.datetime.fromtimestamp(moment, zone)
-        clock, offset = there.timetuple(), int(cast(datetime.timedelta, there.utcoffset()).total_seconds())
-    day = tr(
-        "Mon Tues Wednes Thurs Fri Satur Sun".split()[clock.tm_wday] + "day", "星期" + "一二三四五六日"[clock.tm_wday]
-    )
-    hours, minutes = divmod(abs(offset) // 60, 60)
-    return f"{time.strftime('%Y-%m-%d %H:%M:%S', clock)} {day} (UTC{'-' if offset < 0 else '+'}{hours:02}:{minutes:02})"
-
-
-# Zones that have one offset all year, and that people here name without needing the host to know any.
-FIXED_ZONES = dict.fromkeys("asia/shanghai asia/beijing beijing china 北京 北京时间 中国 上海 东八区".split(), "+8")
-
-
-def parse_zone(text: str) -> "datetime.tzinfo":
-    """An offset such as +08:00 or UTC-5; or, where the host knows them, an IANA name or its city."""
-    import datetime
-
-    name = fold(unquoted(text[:60]))
-    offset = re.fullmatch(
-        r"(?:utc|gmt|z|(?=[+-]))(?:([+-])(0?\d|1[0-4])(?::?([0-5]\d))?)?", FIXED_ZONES.get(name, name)
-    )
-    if offset:
-        span = datetime.timedelta(hours=int(offset.group(2) or 0), minutes=int(offset.group(3) or 0))
-        return datetime.timezone(-span if offset.group(1) == "-" else span)
-    with contextlib.suppress(ImportError):  # Python 3.8 has none; Windows and OpenWrt have no zones for it.
-        import zoneinfo
-
-        known = {loosely(key): key for key in sorted(zoneinfo.available_timezones()) if "/" in key}
-        cities = {name.rpartition("/")[2]: key for name, key in known.items() if not key.startswith("Etc/")}
-        key = known.get(loosely(name)) or cities.get(loosely(name))
-        if key:
-            return zoneinfo.ZoneInfo(key)
-        if known:
-            raise Fault(
-                "That time zone is unknown. Write it like America/New_York or +08:00.",
-                "不认识这个时区，请写成 America/New_York 或 +08:00 这样的形式。",
-            )
-    raise Fault(
-        "This host knows no time zone by name. Give its offset, such as -05:00.",
-        "这台机器不认识时区名称，请给出时差，如 -05:00。",
-    )
-
-
-def parse_time(text: str) -> float:
-    """A date and time, local unless it has an offset. A time alone means its next occurrence."""
-    import datetime
-
-    date = r"(?:(\d{4})[-/年.](\d\d?)[-/月.](\d\d?)日?)?"
-    clock = r"(?:(\d\d?):(\d\d)(?::(\d\d(?:\.\d+)?))?)?"
-    text = unicodedata.normalize("NFKC", text[:60]).strip()
-    match = re.fullmatch(rf"{date}T?\s*{clock}\s*(Z|UTC|(?:UTC)?[+-]\d\d:?\d\d)?", text, re.I)
-    with contextlib.suppress(ValueError, OverflowError, OSError):
-        if match and (match.group(1) or match.group(4)):
-            year, month, day, hour, minute, second = (int(float(part or 0)) for part in match.groups()[:6])
-            fraction = float(match.group(6) or 0) % 1
-            offset = match.group(7) and (re.sub(r"[A-Za-z]", "", match.group(7)) or "+0000")
-            zone = datetime.datetime.strptime(offset, "%z").tzinfo if offset else None
-            if match.group(1):
-                return datetime.datetime(year, month, day, hour, minute, second, tzinfo=zone).timestamp() + fraction
-            moment = datetime.datetime.now(zone).replace(hour=hour, minute=minute, second=second, microsecond=0)
-            return (moment if moment.timestamp() > time.time() else moment + datetime.timedelta(days=1)).timestamp()
-    raise Fault("Write the time as 19:30 or 2030-01-31 19:30.", "时间请写成 19:30 或 2030-01-31 19:30。")
-
-
 @builtin(
     "system",
-    "The date and time now.",
-    "现在的日期和时间。",
+    "The date and time now; with date, that day's weekday, lunar date and distance from today.",
+    "现在的日期和时间；给 date 则查那天星期几、农历和相隔天数。",
     timezone=hint("Only for elsewhere: Europe/Paris or +01:00", "仅外地需要：Europe/Paris 或 +01:00"),
+    date=hint("As spoken: today, Christmas, 2030-01-31", "照原话：今天、春节、2030-01-31"),
 )
-async def get_current_time(caller: Caller, timezone: str = "") -> str:
+async def get_current_time(caller: Caller, timezone: str = "", date: str = "") -> str:
+    check_clock()
     is_local = fold(timezone) in (*NOTHING, "local", "本地", "当地")
-    zone = None if is_local else await in_thread(parse_zone, timezone)
-    return spoken_time(time.time(), zone)
+    now, zone = time.time(), Family.zone if is_local else await in_thread(parse_zone, timezone)
+    if fold(date) in NOTHING:
+        return spoken_time(now, zone)
+    day, today = TimePhrase(date, now, zone).day(), day_and_seconds(now, zone)[0]
+    distance, count = Text(), abs(day - today)
+    if count:
+        distance = Text(f"; in {count} day(s)", f"，还有 {count} 天")
+    if day < today:
+        distance = Text(f"; {count} day(s) ago", f"，已过去 {count} 天")
+    is_known = FIRST_LUNAR_DAY <= day < first_of(2101)
+    lunar = Text("; ", "，") + lunar_name(*lunar_date(day)[1:]) if is_known else Text()
+    return f"{spoken_day(day, today) + lunar + distance}{tr('. It is now ', '。现在是 ')}{spoken_time(now, zone)}"
 
 
-@builtin("system", "Save a note.", "记一条笔记。")
-async def add_note(caller: Caller, content: str) -> str:
+LIST = hint("A list that all share, such as shopping", "全家共享的清单名，如购物清单")
+
+
+@builtin("system", "Save a private note, or add to a list.", "记一条私人笔记，或加到清单。", list_=LIST)
+async def add_note(caller: Caller, content: str, list_: str = "") -> str:
     post = caller.runtime.post
-    count = await post.run_as(caller.member.user, post.notes.add, content)
-    return tr(f"Saved as note {count}.", f"已记下，是第 {count} 条笔记。")
+    # Each thing by itself, so that striking off one does not take the others.
+    contents = [part.strip() for part in re.split("[、\n]", content) if part.strip()] if list_ else [content]
+    number, count = await post.run_as(caller.member.user, post.notes.add, list_, contents)
+    if not list_:
+        return tr(f"Saved as note {number}.", f"已记下，是第 {number} 条笔记。")
+    added = some_notes(contents)
+    return tr(f"Added to {list_}: {added}. It has {count} item(s).", f"已加到{list_}：{added}。现在共 {count} 项。")
 
 
-@builtin("system", "List my notes.", "列出我的笔记。")
-async def list_notes(caller: Caller) -> str:
+@builtin("system", "Read my notes, or a shared list.", "查看我的笔记，或共享清单。", list_=LIST)
+async def list_notes(caller: Caller, list_: str = "") -> str:
     post = caller.runtime.post
-    notes = await post.run_as(caller.member.user, post.notes.listing)
-    lines = [f"{number}. [{local_time(note['time'])}] {note['content']}" for number, note in enumerate(notes, 1)]
-    return "\n".join(lines) or tr("There are no notes.", "没有笔记。")
+    notes = await post.run_as(caller.member.user, post.notes.listing, list_)
+    if list_:
+        lines = [f"{note['number']}. {note['content']}" for note in notes]
+        return "\n".join(lines) or tr(f"{list_} is empty.", f"{list_}是空的。")
+    lines = [f"{note['number']}. [{local_time(note['time'])}] {note['content']}" for note in notes]
+    names = ", ".join(await post.run(post.notes.names))
+    shared = (
+        tr(f"\n[Shared lists, read with list=NAME: {names}]", f"\n[共享清单（用 list 查看）：{names}]") if names else ""
+    )
+    return ("\n".join(lines) or tr("There are no notes.", "没有笔记。")) + shared
 
 
 @builtin(
     "system",
-    "Delete all my notes, or only note `number`.",
-    "删除我的全部笔记，或只删第 number 条。",
-    "rare",
-    number=Arg(low=1, never_blank=True),
+    "Delete from my notes or a list: by content, by number, or with neither, everything. undo brings it back.",
+    "从笔记或清单删除：按 content 或 number，都不给则全删。undo 撤销上次删除。",
+    number=Arg(low=0, never_blank=True),
+    content=Arg(never_blank=True),
+    list_=Arg(never_blank=True),
 )
-async def clear_notes(caller: Caller, number: int = 0) -> str:
-    post = caller.runtime.post
-    count = await post.run_as(caller.member.user, post.notes.clear, number)
-    return tr(f"Deleted {count} note(s).", f"已删除 {count} 条笔记。")
+async def clear_notes(
+    caller: Caller,
+    number: Optional[int] = None,
+    content: Optional[str] = None,
+    list_: Optional[str] = None,
+    undo: bool = False,
+) -> str:
+    post, user = caller.runtime.post, caller.member.user
+    if undo:
+        back = some_notes(await post.run_as(user, post.notes.undo, list_ or ""))
+        return tr(f"Brought back: {back}", f"已恢复：{back}")
+    if not (number or content) and (number == 0 or "" in (content, list_)):
+        raise Fault(
+            "Give the number or content of what to delete; for everything, content=all.",
+            "请给出要删除的 number 或 content；全删请用 content=全部。",
+        )
+    words = "" if fold(content or "") in EVERY_ONE else content or ""
+    gone = await post.run_as(user, post.notes.clear, list_ or "", number or 0, words)
+    if not gone:
+        return tr("There was nothing to delete.", "本来就是空的。")
+    count, what = len(gone), some_notes(gone)
+    return tr(
+        f"Deleted {count} note(s): {what}. undo=true brings that back.",
+        f"已删除 {count} 条：{what}。可以撤销（undo=true）。",
+    )
 
 
 @builtin("system", "Make random passwords.", "生成随机密码。", "rare", length=between(4, 64), count=between(1, 10))
@@ -8465,11 +10273,11 @@ def url_decode(caller: Caller, text: str) -> str:
 @builtin("dev", "Unix timestamp to date, or back.", "Unix 时间戳与日期互转。")
 def timestamp_convert(caller: Caller, input: str) -> str:
     input = input.strip()
-    if re.fullmatch(r"-?\d{1,14}(\.\d+)?", input):
-        moment = float(input) / (1000 if abs(float(input)) >= 1e11 else 1)  # So large a number is in milliseconds.
-    else:
-        moment = time.time() if input.lower() in ("now", "现在") else parse_time(input)
     try:
+        if re.fullmatch(r"-?\d{1,14}(\.\d+)?", input):
+            moment = float(input) / (1000 if abs(float(input)) >= 1e11 else 1)  # So large a number is in milliseconds.
+        else:
+            moment = TimePhrase(input, time.time()).moment()
         utc = time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(moment))
         return f"{spoken_time(moment)}\nUTC: {utc}\nUnix: {math.floor(moment)} s, {round(moment * 1000)} ms"
     except (OverflowError, OSError, ValueError):
@@ -8662,13 +10470,31 @@ def answer(caller: Caller, data: Json, words: Union[Text, str]) -> str:
     return to_json(with_iso_times(data)) if caller.door.is_exact else str(words)
 
 
+MAIL_STATES = {
+    UNREAD: Text("unread", "未读"),
+    READ: Text("read", "已读"),
+    "queued": Text("being sent", "发送中"),
+    "delivered": Text("delivered", "已送达"),
+    FAILED: Text("not delivered", "未送达"),
+}
+
+
 def message_line(message: Json, outgoing: bool = False) -> str:
-    about = {"task": tr("task", "任务"), "result": tr("result of", "任务结果"), "reminder": tr("reminder", "提醒")}
     party = tr("To ", "发给") + message["to"] if outgoing else tr("From ", "来自") + message["from"]
-    tags = [local_time(message.get("due") or message["created_at"], "%m-%d %H:%M"), about.get(message["type"])]
-    tags.append(message.get("task_id") or (message["message_id"] if outgoing else None))
+    about = "" if message["type"] == "message" else str(MESSAGE_KINDS.get(message["type"], "")).lower()
+    tags = [local_time(message.get("due") or message["created_at"], "%m-%d %H:%M"), about]
+    tags.append(message.get("task_id") or (message["message_id"] if outgoing else ""))
+    if outgoing:
+        tags.append(str((STATUSES if message["type"] == "task" else MAIL_STATES).get(message["status"], "")))
     text = tr("(recalled)", "（已撤回）") if message["status"] == "recalled" else message["message"]
     return f"{party} [{' '.join(filter(None, tags))}]: {text}{'…' if 'partial' in message else ''}"
+
+
+async def unless_running(caller: Caller) -> Text:
+    """Pushes and timed calls are the running bridge's work."""
+    if caller.runtime.is_bridge or await in_thread(is_bridge_running, caller.runtime.config.home):
+        return Text()
+    return Text(" The bridge is not running now; that needs `run`.", "桥接现在没有运行，需要先启动（run）。")
 
 
 async def wait_for_post(caller: Caller, seconds: float, check: Callable[..., bool], *args: Any) -> None:
@@ -8704,23 +10530,25 @@ async def hand_out(caller: Caller, query: MailQuery, wait_seconds: float, tell: 
 
 def list_users(caller: Caller) -> List[Json]:
     people = [person for person in caller.runtime.post.people.values() if person.id != ADMIN]
-    kinds = ["speaker" if person.section.startswith("endpoint") else "agent" for person in people]
+    kinds = [person.kind.replace("endpoint", "speaker") for person in people]
     return [{"agent_id": p.name, "agent_name": p.label or p.name, "kind": kind} for p, kind in zip(people, kinds)]
 
 
 async def recall_message(caller: Caller, message_id: str, to: str = "", words: str = "") -> str:
     post = caller.runtime.post
     user, key = caller.member.user, message_id.strip()
-    was_waiting = bool(key) and await post.run_as(user, post.reminders.recall, key)
-    was_read = not was_waiting and await post.run_as(user, post.mail.recall, key, to, words)
+    waiting = await post.run_as(user, post.reminders.listing, ReminderQuery(key))
+    if key in (reminder["message_id"] for reminder in waiting):
+        return await recall_reminders(caller, ReminderQuery(key))
+    was_read = await post.run_as(user, post.mail.recall, key, to, words)
     late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text()
     return answer(caller, {"status": "recalled", "was_read": was_read}, Text("Recalled.", "已撤回。") + late)
 
 
 @builtin(
     "messages",
-    "Send a message (to=all for everyone), recall one by msg_id, or list users.",
-    "发消息（to=all 发给所有人）、按 msg_id 撤回，或列出用户。",
+    "Send a message to one or several (to=all for everyone; no to for a reply), recall one, or list users.",
+    "给一人或多人发消息（to=all 发给所有人，不填则回复上一条）、撤回，或列出用户。",
     message=FOR_AGENTS,
     conversation_id=FOR_AGENTS,
     reply_to=FOR_AGENTS,
@@ -8753,7 +10581,18 @@ async def send_message(
     key, reached, full = await post.run_as(user, post.mail.send, to, content or message, extra)
     names = list_names(reached)
     data = {"message_id": key, "status": "sent", "from": user, "to": names}
-    text = Text(f"Sent to {names} ({key}).", f"已发给{names}（{key}）。")
+    contacts = [person for person in reached if person.kind == "contact"]
+    boxes, phones = list_names(person for person in reached if person not in contacts), list_names(contacts)
+    text = Text(f"Sent to {boxes} ({key}).", f"已发给{boxes}（{key}）。")
+    if contacts:  # It is not "sent" until their service has taken it.
+        is_all = contacts == reached
+        data.update(queued=phones, status="queued" if is_all else "sent")
+        text = (
+            Text(f"Pushing it to {phones} ({key}).", f"正在推送给{phones}（{key}）。")
+            if is_all
+            else text + Text(f" Pushing it to {phones}.", f"正在推送给{phones}。")
+        )
+        text += Text(" You will be told if it does not arrive.", "送不到会通知你。") + await unless_running(caller)
     if full:
         data["mailbox_full"] = list_names(full)
         text += Text(f" Not to {list_names(full)}: the mailbox is full.", f"{list_names(full)}的信箱已满，没有送到。")
@@ -8809,10 +10648,76 @@ async def list_box(caller: Caller, query: MailQuery, outbox: bool) -> str:
     return answer(caller, data, "\n".join(lines) or tr("No messages.", "没有消息。"))
 
 
+def reminder_time(reminder: Json) -> Text:
+    due, now = reminder["due"], time.time()
+    today = day_and_seconds(now, Family.zone)[0]
+    when = spoken_day(day_and_seconds(due, Family.zone)[0], today) + Text(local_time(due, " %H:%M"))
+    if "seconds_left" not in reminder:
+        return when
+    left = spoken_span(due - now)
+    clock = Text(f" ({when.en})", f"（{when.zh}）") if now > CLOCK_FLOOR else Text()
+    return Text(f"in {left.en}", f"{left.zh}后") + clock
+
+
+def reminder_line(reminder: Json) -> str:
+    party = tr("Run ", "执行 ") + reminder["tool"] if "tool" in reminder else tr("To ", "提醒") + reminder["to"]
+    tags = filter(None, (str(reminder_time(reminder)), reminder.get("repeat"), reminder["message_id"]))
+    return f"{party} [{tr('; ', '；').join(tags)}]: {reminder['message']}"
+
+
+async def how_it_arrives(caller: Caller, reminder: Json, users: List[User]) -> Text:
+    if "tool" in reminder:
+        return Text(" You will hear only if it fails.", "只有失败时才会通知。") + await unless_running(caller)
+    followers = [follower for user in users for follower in caller.runtime.post.directory.followers(user)]
+    pushed = some_names(dict.fromkeys(user for user in users + followers if user.hooks))
+    words = Text()
+    if any(user.kind == "endpoint" for user in users):
+        words += Text(
+            " A speaker cannot ring: it says so when it next uses a tool.", "音箱不会自己响，下次用到工具时才会说出来。"
+        )
+    elif any(user.kind != "contact" for user in users):
+        words += Text(" It will wait in the mailbox.", "到时会放进信箱。")
+    if pushed != "-":
+        words += Text(f" It will be pushed to {pushed}.", f"到时会推送给{pushed}。") + await unless_running(caller)
+    return words
+
+
+async def recall_reminders(caller: Caller, query: ReminderQuery) -> str:
+    post = caller.runtime.post
+    gone = await post.run_as(caller.member.user, post.reminders.recall, query)
+    words = "\n".join([tr("Cancelled:", "已取消："), *map(reminder_line, gone)]) if gone else NO_REMINDERS
+    return answer(caller, {"status": "recalled", "was_read": False, "reminders": with_iso_times(gone)}, words)
+
+
+def timed_call(caller: Caller, name: str, arguments: Json) -> Json:
+    """A call as it is stored, once it is one that this caller could make now."""
+    member, now = caller.member, caller.runtime.now
+    tool = now.toolbox.catalog(member, caller.door).by_any_name.get(name)
+    if tool and tool.name == "call_tool":
+        inner = cast(Builtin, tool).bind(arguments)
+        return timed_call(caller, inner["name"].strip(), inner.get("arguments", {}))
+    if tool is None:
+        name = one_line(name, 80)
+        raise Fault(f"You have no tool {name}, so nothing was set.", f"没有工具 {name}，没有设置定时。")
+    if tool.pinned and tool.name not in ("send_message", "create_task"):  # Their answers are all that they are for.
+        raise Fault(f"{name} cannot be run later.", f"{name} 不能定时执行。")
+    tool.check(arguments, caller.door)
+    globs = member.tools[len(now.config.member(member.user).tools) :]  # From `mcp --tools`, which only we know of.
+    return {"tool": tool.name, "arguments": arguments, "globs": globs}
+
+
+NO_REMINDERS = Text("No reminders.", "没有待发的提醒。")
+
+
 @builtin(
     "messages",
-    "Put a reminder in my (or to's) mailbox later: at HH:MM or YYYY-MM-DD HH:MM, or in_seconds. It does not ring.",
-    "定时把提醒放进我（或 to）的信箱：at 为 HH:MM 或 YYYY-MM-DD HH:MM，或用 in_seconds。不会主动响铃。",
+    "Set a reminder or timer for me or `to`; list them; move or recall one by its content (msg_id=all for all). "
+    "With tool and arguments, it runs that tool then.",
+    "给我或 to 设提醒、倒计时；也可列出、按 content 改时间（move）或取消（recall，msg_id=all 全部取消）。"
+    "给出 tool 和 arguments 则到时执行该工具。",
+    at=hint(
+        "As spoken: tomorrow 7:30 am, in 10 minutes, every Monday at 8", "照原话：明天早上七点半、半小时后、每天八点"
+    ),
     in_seconds=Arg(low=0),
 )
 async def remind(
@@ -8821,36 +10726,51 @@ async def remind(
     at: str = "",
     in_seconds: Optional[float] = None,
     to: str = "",
-    action: Literal["set", "list", "recall"] = "set",
+    action: Literal["set", "list", "move", "recall"] = "set",
     msg_id: str = "",
+    tool: str = "",
+    arguments: Optional[Json] = None,
 ) -> str:
-    post, user = caller.runtime.post, caller.member.user
-    if action == "recall" and not msg_id:
-        raise Fault("Give the msg_id, which action=list shows.", "请给出 msg_id，可用 action=list 查看。")
-    if action == "recall":
-        return await recall_message(caller, msg_id)
+    post, user, key = caller.runtime.post, caller.member.user, unquoted(msg_id)
+    query, is_move = ReminderQuery(key, content, to, at), action == "move" or bool(key)
     if action == "list":
-        waiting = await post.run_as(user, post.reminders.listing, "" if fold(to) in EVERYONE else to)
-        waiting = [reminder for reminder in waiting if fold(content) in fold(reminder["message"])]
-        lines = "\n".join(message_line(reminder, outgoing=True) for reminder in waiting)
-        return answer(caller, {"reminders": with_iso_times(waiting)}, lines or tr("No reminders.", "没有待发的提醒。"))
-    if msg_id:
-        raise Fault(
-            "To change a reminder, recall it, and set a new one without msg_id.",
-            "要改提醒，请先撤回，再不带 msg_id 重新设置。",
-        )
-    if (in_seconds and at.strip()) or (in_seconds is None and not at.strip()):
+        waiting = await post.run_as(user, post.reminders.listing, query)
+        lines = "\n".join(map(reminder_line, waiting))
+        return answer(caller, {"reminders": with_iso_times(waiting)}, lines or NO_REMINDERS)
+    if action == "recall":
+        is_one = key and fold(key) not in EVERY_ONE
+        return await (recall_message(caller, key) if is_one else recall_reminders(caller, query))
+    is_timer = bool(in_seconds) or (in_seconds == 0 and not (at or is_move))
+    if (is_timer and at) or not (is_timer or at or (key and (content or to))):
         raise Fault("Give either at or in_seconds.", "请给出 at 或 in_seconds，二选一。")
-    due = parse_time(at) if at.strip() else time.time() + (in_seconds or 0)
-    if not time.time() - 60 < due < time.time() + 10 * 366 * 86400:
-        now = spoken_time(time.time())
+    if (arguments and not tool) or (tool and (is_move or fold(to) not in ("", fold(user), *ONESELF))):
         raise Fault(
-            f"That is in the past, or over ten years off. It is now {now}.", f"时间已过去或超过十年。现在是 {now}。"
+            "A timed call needs tool, and no `to` or msg_id. To change what one runs, recall it.",
+            "定时执行需要 tool，且不带 to 和 msg_id。要改执行的内容，请先取消。",
         )
-    key, people = await post.run_as(user, post.reminders.set, to, content, due)
-    names, when = list_names(people), spoken_time(due)
-    data = {"message_id": key, "to": names, "due": due}
-    return answer(caller, data, Text(f"Will remind {names} at {when} ({key}).", f"将在 {when} 提醒{names}（{key}）。"))
+    when = f"{min(in_seconds or 0, 9e8):.3f}s" if is_timer else at
+    if is_move:
+        reminder, users = await post.run_as(user, post.reminders.move, query._replace(at=""), when)
+    else:
+        call = timed_call(caller, tool.strip(), arguments or {}) if tool else None
+        content = content or (clip(" ".join(map(read_string, [tool, *(arguments or {}).values()])), 60))
+        due = TimePhrase(when, time.time()).due()
+        reminder, users = await post.run_as(user, post.reminders.set, to, content, due, call)
+    moment, what = reminder_time(reminder), one_line(reminder["message"], 60)
+    whom = Text("you", "你") if reminder["to"] == user else Text(some_names(users))
+    words = Text(f"Will remind {whom.en} {moment.en}: ", f"将在{moment.zh}提醒{whom.zh}：")
+    if "tool" in reminder:
+        words = Text(f"Will run {reminder['tool']} {moment.en}: ", f"将在{moment.zh}执行 {reminder['tool']}：")
+    words = (Text("Changed. ", "已修改。") if is_move else Text()) + words
+    words += Text(f"{what} ({reminder['message_id']}).", f"{what}（{reminder['message_id']}）。")
+    if "repeat" in reminder:
+        words += Text(f" It repeats {reminder['repeat']}.", f"重复：{reminder['repeat']}。")
+    if re.search("明|tomorrow", at, re.I) and day_and_seconds(time.time(), Family.zone)[1] < 4 * HOUR:
+        words += Text(
+            " It is past midnight: if the coming day was meant, move it to today.",
+            "现在已过零点，如果指的是天亮以后，请改成今天。",
+        )
+    return answer(caller, reminder, words + await how_it_arrives(caller, reminder, users))
 
 
 def task_line(task: Json, length: int = MAX_CONTENT) -> str:
@@ -9046,20 +10966,6 @@ GLOSSARY = """
     disk storage 磁盘 硬盘 存储 空间, memory 内存, command shell 命令 终端, computer 电脑, wake 唤醒 开机,
     shutdown 关机, router 路由器, port 端口, domain 域名, version 版本, permission 权限, password 密码,
     qr code 二维码, hash 哈希, encode 编码, decode 解码, paper 论文, wiki 百科, project 项目"""
-# Each traditional character of the glossary, then its simplified form.
-TRADITIONAL = """
-    並并佈布佔占併并來来係系倉仓個个們们傘伞備备傳传價价儲储兒儿內内冊册別别刪删剛刚創创劃划劇剧動动務务勢势匯汇
-    區区問问啓启啟启喚唤喫吃單单圖图執执報报場场塊块塵尘壓压夾夹實实審审寫写專专對对導导層层師师帶带幣币幫帮幹干
-    幾几庫库廚厨廣广廳厅張张彈弹後后徑径從从復复恆恒態态憶忆懸悬戲戏戶户捲卷掃扫採采換换擇择擊击據据攝摄數数於于
-    時时暫暂曆历書书會会東东條条業业構构樂乐標标樣样樹树機机檔档檢检權权歡欢歷历氣气沒没況况減减溫温溼湿滅灭滾滚
-    漲涨潤润濕湿濾滤瀏浏為为煉炼煩烦熱热燈灯營营爲为狀状獲获現现環环畫画異异當当發发監监盤盘碼码種种稱称積积筆笔
-    節节篩筛簾帘籤签約约紅红級级細细終终組组結结絡络給给統统經经綠绿維维網网線线編编緯纬縮缩總总織织繪绘繫系繼继
-    續续纔才羣群聞闻聯联聲声聽听腦脑腳脚臥卧臺台葉叶著着薦荐藍蓝號号裏里裝装裡里製制複复覆复視视覽览訂订計计訊讯
-    記记訪访設设訴诉評评詞词詢询話话詳详誌志誤误說说説说調调請请論论識识譜谱譯译議议讀读貝贝財财貨货買买費费資资
-    賬账購购賽赛趨趋車车較较載载輯辑輸输轉转辦办農农這这進进遊游運运過过達达遞递遠远遲迟選选還还邊边郵邮鈕钮銷销
-    錄录錢钱錯错鍊炼鍛锻鍵键鍾钟鎖锁鏈链鏡镜鐘钟鐵铁長长門门閉闭開开閒闲間间閱阅閲阅關关隊队隨随離离雲云電电霧雾
-    靜静韋韦響响頁页項项預预頭头頻频題题顏颜類类顯显風风颳刮飛飞飯饭餅饼餘余館馆駕驾騎骑體体鬥斗鬧闹魚鱼麼么黃黄
-    點点"""
 FILLERS = frozenset(
     """a about am an and any are as at be been but by can could did do does for from had has have help how i if in into
     is it its like me my need of or our please s should so some t tell than that the their them then there these they
@@ -9086,8 +10992,6 @@ class Terms:
             for chinese in itertools.filterfalse(str.isascii, words):
                 self._english[chinese] += tuple(stem(word) for word in words if word.isascii())
         self._known = re.compile("|".join(sorted(self._english, key=len, reverse=True)))
-        pairs = "".join(TRADITIONAL.split())
-        self._simplify = str.maketrans(pairs[::2], pairs[1::2])
 
     def of(self, text: str) -> List[Words]:
         """For each word of the text, the terms that stand for it."""
@@ -9096,7 +11000,7 @@ class Terms:
         words = re.findall(rf"[^\W_{CHINESE}]+", text)
         terms: List[Words] = [(stem(word),) for word in words if word not in FILLERS]
         if not text.isascii():
-            text = text.translate(self._simplify)
+            text = simplified(text)
             terms += filter(None, map(self._english.__getitem__, self._known.findall(text)))
             text = self._known.sub(lambda word: word.group() if self._english[word.group()] else " ", text)
             terms += zip(re.findall(f"(?=([{CHINESE}]{{2}}))", text))
@@ -9341,6 +11245,11 @@ class Toolbox:
 FOOTER_BYTES = 140  # The line that says how to get the next page.
 MAX_HELD_BYTES = 8 * MB
 MAX_HELD = 500
+
+
+def holder(member: Member) -> str:
+    """Whose a held result is. A name alone may pass to a newcomer."""
+    return member.user + getattr(member, "url", "")
 
 
 class HeldResult:
@@ -9665,10 +11574,19 @@ def call_tool(session: "Session", name: str, arguments: Optional[Json] = None) -
     page=Arg(low=0),
 )
 async def get_result(session: "Session", id: str = "", page: int = 0) -> Json:
-    held = session.runtime.held.get(unquoted(id), session.member.user)
+    held = session.runtime.held.get(unquoted(id), holder(session.member))
     if not await held.changed.until(lambda: held.is_ready, session.longest_wait) or session.gone:
         return text_result(held.running())
     return {**text_result(held.page(session.room, page)), "isError": held.failed}
+
+
+def due_words(reminders: List[Json], room: int) -> str:
+    """A line of so many bytes, with the newest first, that leads an answer."""
+    each = (
+        f"{local_time(one['created_at'], '%m-%d %H:%M')} {one_line(one['message'], 200)}" for one in reminders[::-1]
+    )
+    words = cut_to_fit(SECRETS.hide(tr("; ", "；").join(each)), room - 30, room)
+    return words and tr(f"[Reminder, due {words}]\n", f"[提醒到了：{words}]\n")
 
 
 class Request(Call):
@@ -9712,7 +11630,8 @@ class View:
     def prefaces(self) -> Table:
         """Tells the model who it is, and whom it can reach."""
         user, people = self.member.user, self.now.people
-        names = some_names(peers_of(user, people) or [people[ADMIN]], 400)
+        peers = peers_of(user, people) or [people[ADMIN]]
+        names = some_names((peer._replace(name="/".join([peer.name, *peer.aliases[:3]])) for peer in peers), 400)
         you = tr(f"You are {user}. ", f"你是{user}。")
         reach = tr(f"You can reach: {names}. ", f"可发给：{names}。")
         return {"send_message": you + reach, "read_messages": you} if user else {}
@@ -9720,6 +11639,7 @@ class View:
 
 class Session(Caller):
     budget: Optional[int] = None  # Bytes of a list.
+    _lead_room = KB  # Bytes for the words of due reminders.
 
     def __init__(
         self,
@@ -10043,12 +11963,16 @@ class Session(Caller):
             asyncio.ensure_future(self._confirm()).add_done_callback(on_done)
 
     async def _answer_with_notice(self, request: Request, answer: Any, failed: bool) -> None:
-        post, notice, is_heard = self.runtime.post, "", not (failed or self.gone)  # A failure may not reach the model.
+        post, is_heard = self.runtime.post, not (failed or self.gone)  # A failure may not reach the model.
+        lead = notice = ""
         with contextlib.suppress(Fault, OSError):  # A busy or broken post office must not hold up other tools.
-            notice = await post.run_as(self.member.user, post.inboxes.notice, is_heard, patience=0.2)
-        self._answer(request, answer, failed, notice)
+            reminders, notice = await post.run_as(self.member.user, post.inboxes.notice, is_heard, patience=0.2)
+            lead = due_words(reminders, self._lead_room)
+        if lead and (failed or not self.door.is_spoken):  # There, programs look at how it starts.
+            lead, notice = "", lead + notice
+        self._answer(request, answer, failed, notice, lead)
 
-    def _answer(self, request: Request, answer: Any, failed: bool, notice: str) -> None:
+    def _answer(self, request: Request, answer: Any, failed: bool, notice: str, lead: str = "") -> None:
         whole = {key: value for key, value in answer.items() if key != "resultType"}
         whole["content"] = as_list(answer.get("content")) + (text_result(notice)["content"] if notice else [])
         self._reply(request.id, json_bytes(SECRETS.hide_within(whole)), request.era)
@@ -10064,7 +11988,8 @@ class SpokenSession(Session):
         super().configure(member)
         self.budget = min(member.max_message_bytes, ceiling)
         self._result_limit = min(member.max_result_bytes, self.budget)
-        self.room = self._result_limit - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES
+        self._lead_room = min(self._result_limit // 10, KB)
+        self.room = self._result_limit - ENVELOPE_BYTES - FOOTER_BYTES - NOTICE_BYTES - self._lead_room
         self._owed.seconds = member.call_deadline
         self.longest_wait = member.call_deadline * 0.8
 
@@ -10083,7 +12008,7 @@ class SpokenSession(Session):
         """Neither server passes on progress."""
 
     def _hold(self, request: Request) -> None:
-        held = self.runtime.held.add(self.member.user)
+        held = self.runtime.held.add(holder(self.member))
         self._answer(request, held.running(), False, "")
         request.held = held
         self.changed.fire()
@@ -10098,17 +12023,17 @@ class SpokenSession(Session):
         else:
             self._conclude(request, text, failed)
 
-    def _answer(self, request: Request, answer: Any, failed: bool, notice: str) -> None:
+    def _answer(self, request: Request, answer: Any, failed: bool, notice: str, lead: str = "") -> None:
         text, limit = SECRETS.hide(answer), self._result_limit
         if request.held:
             self.runtime.held.fill(request.held, text, failed)
         elif not self.gone:
-            reply = self._frame(request.id, b"result", self._spoken(text[:limit], failed, notice), request.era)
+            reply = self._frame(request.id, b"result", self._spoken(lead + text[:limit], failed, notice), request.era)
             if len(reply) > limit:
-                held = self.runtime.held.add(self.member.user)
+                held = self.runtime.held.add(holder(self.member))
                 self.runtime.held.fill(held, text, failed)
                 reply = self._frame(
-                    request.id, b"result", self._spoken(held.page(self.room), failed, notice), request.era
+                    request.id, b"result", self._spoken(lead + held.page(self.room), failed, notice), request.era
                 )
             self._send(reply)
 
@@ -10122,6 +12047,21 @@ class SpokenSession(Session):
         if failed:
             return b'{"content":[{"type":"text","text":%b}],"isError":true,"error":%b}' % (item, json_bytes(text))
         return b'{"content":[{"type":"text","text":%b}],"isError":false}' % item
+
+
+async def call_as(runtime: Runtime, member: Member, door: Door, tool: str, arguments: Any) -> Json:
+    """One call, in a session of its own. Gives the result."""
+    answered: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
+    session = Session(runtime, member, door, functools.partial(settle, answered))
+    session.handle({"id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}})
+    try:
+        reply = from_json(await answered)
+    finally:
+        session.cancel(1)
+        session.close()
+    if "error" in reply:
+        raise refusal(reply["error"])
+    return cast(Json, reply["result"])
 
 
 class StdioDoor:
@@ -10424,13 +12364,14 @@ class Link:
 
 
 class Bridge(Runtime):
-    """The runtime of `run`: it also holds the links, and fires hooks and workers."""
+    """The runtime of `run`: it also holds the links, makes deliveries and timed calls, and wakes workers."""
 
     is_bridge = True
 
     def __init__(self, config: Config, unclean: bool) -> None:
         super().__init__(config)
         self.links: Dict[Tuple[str, str], Link] = {}
+        self.courier = Courier(self)
         self.stopping = asyncio.Event()
         self.panel_url = ""
         self.panel_fault: Optional[Fault] = None
@@ -10439,8 +12380,46 @@ class Bridge(Runtime):
 
     async def __aenter__(self) -> "Bridge":
         await super().__aenter__()
-        self._tasks.append(spawn(Courier(self).run()))
+        self._tasks += [spawn(self.courier.run()), spawn(self._start_timed_calls())]
         return self
+
+    async def _start_timed_calls(self) -> None:
+        started = self.post.reminders.started
+        while await self.post.changed.until(lambda: started):
+            spawn(self._see_through(started.popleft()))
+
+    async def _see_through(self, reminder: Reminder) -> None:
+        failure = None
+        try:
+            await self._make_timed_call(reminder)
+        except Exception as error:
+            failure = as_fault(error).text
+        ending = functools.partial(self.post.run, self.post.reminders.end_call, reminder, failure)
+        await Backoff("a timed call's outcome is held up").insist(ending, self.config.bridge)
+
+    async def _make_timed_call(self, reminder: Reminder) -> None:
+        def can_be_made() -> bool:  # Its server may be starting, as we just have.
+            return bool(self.now.toolbox.find(call["tool"])) or all(each.is_tried for each in self.upstreams.values())
+
+        call, latest = reminder[1]["call"], due_of(reminder).moment + Reminders.LATEST_CALL
+        await self.changed.until(can_be_made, latest - time.time())
+        if time.time() > latest:
+            raise Fault("It was missed by over five minutes, and was not run.", "已错过五分钟以上，没有执行。")
+        if self.is_behind():
+            await self.reload()
+        creator = self.post.directory.by_id(reminder[0].owner)
+        member = self.config.member(creator.name, tuple(call["globs"]))
+        is_there = creator in self.post.people.values() and (
+            creator.section in self.config.sections or not creator.section
+        )
+        if not (is_there and getattr(member, "enabled", True)):
+            raise Fault(
+                "Whoever set it is gone or switched off, so it was not run.", "设置它的用户已删除或停用，没有执行。"
+            )
+        door = OWNER._replace(is_exact=isinstance(member, Agent))
+        result = await call_as(self, member, door, call["tool"], call["arguments"])
+        if result.get("isError"):
+            raise Fault(clip(flatten(result, readable), 1000))
 
     async def __aexit__(self, *_: object) -> None:
         await cancel_all(self._tasks)
@@ -10558,6 +12537,7 @@ class Actions:
             *runtime.config.faults,
             bridge and bridge.panel_fault,
             runtime.post.store.fault,
+            *(trouble["words"] for trouble in self._delivery_troubles() if not trouble["is_mended"]),
         ]
         return {
             "running": bridge is not None,
@@ -10571,6 +12551,9 @@ class Actions:
             "connected": sum(link["connected"] for link in links),
             "links": links,
             "upstreams": await self.do_upstreams(),
+            "contacts": await self.do_contacts(),
+            "utc_offset": cast(Any, wall_clock(time.time(), Family.zone).utcoffset()).total_seconds(),
+            "timezone": runtime.config.bridge.timezone,
             "users": [person.name for person in runtime.now.people.values()],
             "problems": [fault for fault in faults if fault],
         }
@@ -10602,6 +12585,42 @@ class Actions:
                 about.update(restarts=upstream.restarts, pid=client and client.pid, protocol=client and client.version)
             found.append(about)
         return found
+
+    def _delivery_troubles(self) -> List[Json]:
+        """For each hook, why it is being retried, and its last failure. One that is mended is shown for a day."""
+        users, troubles = {user.id: user for user in self._runtime.post.people.values()}, []
+        for (key, kind), backoff in self._bridge.courier.retries.items() if self._bridge else ():
+            if backoff.fault:
+                troubles.append((key, kind, False, Text("still trying. ", "正在重试。") + backoff.fault.text))
+        for row in self._runtime.post.deliveries.failures:
+            when = local_time(row["time"], "%m-%d %H:%M")
+            if not (row["is_mended"] and time.time() > row["time"] + DAY):
+                words = Text(f"a delivery failed at {when}. ", f"{when} 有一条没有送达。") + Text(*row["why"])
+                troubles.append((row["to"], row["kind"], row["is_mended"], words))
+        return [
+            {"user": users[key].name, "is_mended": is_mended, "words": Text(f"{users[key].name} ({kind}): ") + words}
+            for key, kind, is_mended, words in troubles
+            if key in users and kind in users[key].hooks
+        ]
+
+    async def do_contacts(self) -> List[Json]:
+        found, troubles = [], self._delivery_troubles()
+        for contact in self._runtime.config.all(Contact):
+            errors = (trouble["words"] for trouble in troubles if trouble["user"] == contact.user)
+            about = {"name": contact.name, "type": contact.type, "where": url_for_display(contact.url)}
+            found.append({**about, "follows": contact.follows, "error": next(errors, None)})
+        return found
+
+    async def do_context(self, user: str) -> Json:
+        """As the self-hosted server takes it, for the model's prompt: so each message is one line, and a short one."""
+        post = self._runtime.post
+        messages, count = await post.run_as(user, post.inboxes.unread, 20, patience=2)
+        lines = [message_line({**each, "message": one_line(each["message"], 200)}) for each in messages]
+        heading = tr(
+            f"{count} unread message(s) and reminders, quoted below. Tell the user, and call read_messages.",
+            f"有 {count} 条未读消息和提醒，下面是原文。请转告用户，并调用 read_messages。",
+        )
+        return {"code": 0, "data": [heading, *lines] if lines else []}
 
     def _session_as(self, member: Member) -> Session:
         """One like that which the member has at its own door."""
@@ -10658,7 +12677,8 @@ class Actions:
 
     async def do_check_store(self) -> Json:
         store = self._runtime.post.store
-        return {"damaged": await self._runtime.post.run(store.check), "fault": store.fault}
+        damaged = await self._runtime.post.run(store.check)
+        return {"damaged": damaged, "fault": store.fault, "deliveries": self._delivery_troubles()}
 
     async def do_log(self, after: int = 0) -> Json:
         recent = list(log.recent)
@@ -10698,21 +12718,13 @@ class Actions:
     # Doing
 
     async def do_call(self, tool: str, arguments: Optional[Json] = None, as_: str = "") -> Json:
-        answered: asyncio.Future[bytes] = asyncio.get_running_loop().create_future()
-        session = Session(self._runtime, await self._member(as_), OWNER, functools.partial(settle, answered))
-        session.handle({"id": 1, "method": "tools/call", "params": {"name": tool, "arguments": arguments}})
-        try:
-            reply = from_json(await answered)
-        finally:
-            session.cancel(1)
-            session.close()
-        if "error" in reply:
-            raise refusal(reply["error"])
-        return {"isError": False, **reply["result"], "text": flatten(reply["result"])}
+        result = await call_as(self._runtime, await self._member(as_), OWNER, tool, arguments)
+        return {"isError": False, **result, "text": flatten(result)}
 
     async def do_send(self, to: str, content: str) -> Json:
         key, reached, full = await self._runtime.post.run_as(ADMIN, self._runtime.post.mail.send, to, content, {})
-        return {"message_id": key, "to": list_names(reached), "mailbox_full": [person.name for person in full]}
+        names = {"to": list_names(reached), "mailbox_full": [person.name for person in full]}
+        return {"message_id": key, **names, "queued": [person.name for person in reached if person.kind == "contact"]}
 
     async def _amend_directory(self, operation: Callable[..., object], *args: Any) -> None:
         """A failure here stops no edit: the directory also follows the config by itself."""
@@ -10722,10 +12734,44 @@ class Actions:
             if await in_thread(self._runtime.post.store.exists):
                 await self._runtime.post.run(operation, *args)
 
-    async def do_add_endpoint(self, url: str, name: str = "", user: str = "", language: str = "") -> Json:
+    async def _make_way_for(self, user: str) -> None:
         await self._amend_directory(self._runtime.post.directory.follow_config, True)  # Whoever is not there has left.
-        await self._check_unregistered(user or name)
-        return {"name": await self._edit(lambda editor: editor.add_endpoint(name, url, user, language))}
+        await self._check_unregistered(user)
+
+    async def do_add_endpoint(
+        self, url: str, name: str = "", user: str = "", language: str = "", timezone: str = "", utc_minutes: int = 0
+    ) -> Json:
+        def add(editor: Editor) -> str:
+            if timezone and not editor.config.all(Endpoint):
+                editor.record_zone(timezone, utc_minutes, language)
+            return editor.add_endpoint(name, url, user, language)
+
+        await self._make_way_for(user or name)
+        return {"name": await self._edit(add)}
+
+    async def do_add_contact(
+        self, name: str, url: str, type: str = "", secret: str = "", follows: str = "", fields: str = ""
+    ) -> Json:
+        await self._make_way_for(name)
+        values = {"url": url, "type": type, "secret": secret, "follows": follows}
+        return {"name": await self._edit(lambda editor: editor.add_contact(name, values, fields))}
+
+    async def do_remove_contact(self, name: str) -> None:
+        await self._edit(lambda editor: editor.remove("contact", name))
+
+    async def do_test_contact(self, name: str) -> Json:
+        """At once and past the queue, so that the answer is the service's own."""
+        post = self._runtime.post
+        contact = next((each for each in self._runtime.config.all(Contact) if fold(each.name) == fold(name)), None)
+        if not (contact and self._bridge):
+            raise unknown(Text("contact", "联系人"), name)
+        title = tr("Xiaozhi bridge", "小智桥")
+        try:
+            await self._bridge.courier.push(contact, title, title + tr(": a test.", "：测试消息。"), random_id("test_"))
+        except Fault as fault:
+            return {"ok": False, "reason": fault}
+        await self._amend_directory(lambda: post.deliveries.mend(post.directory.user(contact.user).id, PUSH))
+        return {"ok": True, "reason": Text("The service has taken it.", "对方服务已接收。")}
 
     async def do_change_endpoint(self, name: str, new_name: str = "", user: str = "", url: str = "") -> None:
         await self._amend_directory(bool)
@@ -10769,7 +12815,7 @@ class Actions:
         self._runtime.upstreams[name].restart()
 
     async def do_remove_upstream(self, name: str) -> None:
-        await self._edit(lambda editor: editor.remove_upstream(name))
+        await self._edit(lambda editor: editor.remove("upstream", name))
 
     async def do_import(self, text: str, language: str = "") -> Json:
         return await self._edit(lambda editor: editor.import_json(text, language))
@@ -10842,23 +12888,6 @@ class Control:
 
     def __init__(self, home: str) -> None:
         self._file = os.path.join(home, "data", "run.json")
-        # Locking the folder itself works on a read-only disk too.
-        self._lock = os.path.join(home, "data", "run.lock") if WINDOWS else home + "/"
-
-    def claim(self, patience: float = 0) -> Optional[FileLock]:
-        """The right to be this home's only bridge, or None if a bridge has it."""
-        try:
-            return FileLock(self._lock, patience)
-        except Fault:
-            return None
-
-    def is_running(self) -> bool:
-        if not os.path.exists(self._lock):
-            return False
-        lock = self.claim(0.01)
-        if lock:
-            lock.close()
-        return lock is None
 
     def was_left_behind(self) -> bool:
         return os.path.exists(self._file)
@@ -10934,6 +12963,10 @@ ROUTES = {
     "GET /api/upstreams": "upstreams",
     "POST /api/upstreams/*/restart": "restart_upstream",
     "DELETE /api/upstreams/*": "remove_upstream",
+    "GET /api/contacts": "contacts",
+    "POST /api/contacts": "add_contact",
+    "DELETE /api/contacts/*": "remove_contact",
+    "POST /api/contacts/*/test": "test_contact",
     "POST /api/import": "import",
     "GET /api/tools": "tools",
     "GET /api/tools/*": "tool",
@@ -11209,8 +13242,17 @@ class Exchange:
             # The page holds no data. Without the token it is a 401, which asks for it or sends the one it has kept.
             page = PAGE.replace("/*style*/", PAGE_STYLE).replace("/*script*/", PAGE_SCRIPT)
             self._send(200 if self._is_owner() else 401, page.encode(), "text/html")
+        elif self._path.rstrip("/") == "/context" and self._http.command == "GET":
+            self._serve_context()
         else:
             self._serve_api(is_loopback)
+
+    def _serve_context(self) -> None:
+        for endpoint in self._config.all(Endpoint):
+            if same_secret(self._token, endpoint.context_token) and endpoint.enabled and endpoint.allows("messages"):
+                self._send(200, encode_reply(self._perform("context", {"user": endpoint.user}), self._language))
+                return
+        raise Denied(401, "/context needs an endpoint's context_token.", "/context 需要某个接入点的 context_token。")
 
     def _serve_api(self, is_loopback: bool) -> None:
         steps = self._path.split("/")
@@ -11449,6 +13491,7 @@ PAGE_SCRIPT = r"""
 const $ = (selector) => document.querySelector(selector);
 const saved = localStorage;
 let language = saved.language || (navigator.language.startsWith("zh") ? "zh" : "en");
+const SERVICES = /*services*/;
 let status = null;
 let refreshScreen = async () => {};
 const t = (en, zh) => (language === "zh" ? zh : en);
@@ -11510,7 +13553,14 @@ const button = (label, action) => h("button", label, { type: "button", onclick: 
 const field = (label, control) => h("label.grow", h("span.soft", label), control);
 const input = (name, more) => h("input", { name, autocomplete: "off", autocapitalize: "off", spellcheck: false }, more);
 const choice = (name, values) => h("select", { name }, values.map((value) => h("option", { value }, value)));
-const stamp = (time) => new Date(time * 1000).toLocaleString("sv");  // Swedish writes dates as ISO 8601 does.
+// In the bridge's zone, as the speakers say it. Swedish writes dates as ISO 8601 does.
+function stamp(time) {
+  try {
+    return new Date(time * 1000).toLocaleString("sv", { timeZone: status.timezone.match(/^\w+\/.+/)[0] });
+  } catch {
+    return new Date((time + status.utc_offset) * 1000).toLocaleString("sv", { timeZone: "UTC" });
+  }
+}
 const clock = (time) => stamp(time).slice(5, 16);
 const count = (number, en, zh) => t(`${number} ${en}${number === 1 ? "" : "s"}`, zh.replace("#", number));
 const named = (kind, item) => kind + "/" + encodeURIComponent(item.name);
@@ -11557,7 +13607,8 @@ function badge(state) {
     pending: ["warn", "Pending", "等待中"], running: ["warn", "Running", "进行中"],
     completed: ["good", "Done", "已完成"],
     cancelled: ["soft", "Cancelled", "已取消"], unread: ["warn", "Unread", "未读"], read: ["soft", "Read", "已读"],
-    reminder: ["soft", "Reminder", "待提醒"],
+    reminder: ["soft", "Reminder", "待提醒"], queued: ["warn", "Being sent", "发送中"],
+    delivered: ["good", "Delivered", "已送达"],
     recalled: ["soft", "Recalled", "已撤回"], ok: ["good", "OK", "成功"], off: ["soft", "Off", "已停用"],
   }[state] || ["bad", "Error", "出错"];
   return h("span.badge." + tone, t(en, zh));
@@ -11607,7 +13658,8 @@ function endpointsScreen() {
     h(".row", field(t("Name (optional)", "名称（可不填）"), input("name")),
       field(t("User (optional)", "用户名（可不填）"), input("user"))),
   ], async (values, element) => {
-    await api("POST", "endpoints", { ...values, language });
+    const timezone = Intl.DateTimeFormat().resolvedOptions().timeZone;
+    await api("POST", "endpoints", { ...values, language, timezone, utc_minutes: -new Date().getTimezoneOffset() });
     element.reset();
   });
   const help = t("In the Xiaozhi console, open your agent's settings and copy its MCP endpoint.",
@@ -11729,28 +13781,51 @@ function toolsScreen() {
   return [[h("section.card", pickers, top), list], update];
 }
 
+function contactRow(contact) {
+  const test = async () => (await api("POST", named("contacts", contact) + "/test")).reason;
+  const follows = contact.follows.length && t("follows ", "同时接收 ") + contact.follows.join(", ");
+  return h(".item.stack", h(".row", h("h3.grow", contact.name),
+    button(t("Send a test", "发测试消息"), test), removeButton("contacts", contact)),
+    h("p.soft", [contact.type, contact.where, follows].filter(Boolean).join(" · ")), h("p.bad", contact.error));
+}
+
+function addContact() {
+  dialog(t("Add a contact", "添加联系人"), t("Add", "添加"), [
+    field(t("Name, as you would say it", "名称（念得出的，如“爸爸”）"), input("name", { required: true })),
+    field(t("Its push or robot URL", "推送地址或群机器人地址"), input("url", { required: true })),
+    field(t("Service, if the URL does not show it", "服务类型（一般能从地址认出）"), choice("type", ["", ...SERVICES])),
+    field(t("Secret or token (optional)", "加签密钥或令牌（可不填）"), input("secret", { type: "password" })),
+    field(t("Also gets what arrives for (optional)", "同时接收谁的消息和提醒（可不填）"), input("follows")),
+    field(t("Further fields (optional)", "其他字段（可不填）"),
+      h("textarea", { name: "fields", rows: 2, placeholder: "chat_id = 12345", spellcheck: false })),
+  ], (values) => api("POST", "contacts", values));
+}
+
 function mailScreen() {
   const who = choice("user", status.users), box = choice("box", [t("Inbox", "收件箱"), t("Sent", "发件箱")]);
-  const letters = h(".stack"), tasks = h(".stack"), others = status.users.filter((user) => user !== "admin");
+  const contacts = h(".stack"), letters = h(".stack"), tasks = h(".stack");
+  const others = status.users.filter((user) => user !== "admin");
   const recipient = choice("to", [...others, t("all", "所有人")]);
   const item = (entry) => h(".item",
     h(".row", h("span.soft.grow", `${entry.from} → ${entry.to} · ${clock(entry.due || entry.created_at)}`),
       badge(entry.status)),
-    h("p", entry.message), entry.result && h("pre", entry.result));
+    h("p", entry.message), h("p.soft", entry.repeat), entry.result && h("pre", entry.result));
   const items = (all) => (all.length ? all.map(item).reverse() : h("p.soft", t("Nothing yet.", "暂时没有。")));
   const send = form(t("Send", "发送"), [
     field(t("To", "收件人"), recipient),
     field(t("Message", "内容"), h("textarea", { name: "content", rows: 2, required: true })),
   ], async (values, element) => {
-    const { to, mailbox_full: full } = await api("POST", "mail", values);
+    const { to, queued, mailbox_full: full } = await api("POST", "mail", values);
     element.content.value = "";
     const missed = full.length ? t(" Mailbox full: ", "信箱已满：") + full.join(", ") : "";
+    if (queued.length) return t(`Sending to ${to}.`, `正在发给 ${to}。`) + missed;
     return t(`Sent to ${to}.`, `已发给 ${to}。`) + missed;
   });
   const update = async () => {
     for (const user of status.users.filter((user) => ![...who.options].some(({ value }) => value === user))) {
       for (const select of [who, recipient]) select.add(h("option", { value: user }, user));
     }
+    draw(contacts, status.contacts, (all) => all.map(contactRow));
     const mail = await api("GET", `mail?user=${encodeURIComponent(who.value)}&outbox=${box.selectedIndex}`);
     draw(letters, [...mail.messages, ...mail.reminders.map((entry) => ({ ...entry, status: "reminder" }))], items);
     draw(tasks, await api("GET", "tasks"), items);
@@ -11761,6 +13836,11 @@ function mailScreen() {
       h(".row", field(t("User", "用户"), who), field(t("Box", "信箱"), box)),
       h("p.soft", t("Reading here marks nothing as read.", "在这里查看不会标为已读。")), letters),
     h("section.card", h("h2", t("Send as admin", "以 admin 身份发消息")), send),
+    h("section.card",
+      h(".row", h("h2.grow", t("Contacts", "联系人")), button(t("New contact", "添加联系人"), addContact)),
+      h("p.soft", t("A phone, a chat group or a loudspeaker, which is told at once.",
+        "手机、群聊或播报音箱，能立刻收到消息和提醒。")),
+      contacts),
     h("section.card", h("h2", t("Tasks", "任务")), tasks)], update];
 }
 
@@ -11843,7 +13923,7 @@ if (given) {
 onhashchange = show;
 setInterval(() => document.hidden || refresh(), 2000);
 show();
-"""
+""".replace("/*services*/", to_json(list(PUSH_SERVICES)))
 
 # ======================================================================================================================
 # Command line
@@ -11867,7 +13947,7 @@ def verb(name: str, usage: str, en: str, zh: str) -> Callable[[F], F]:
 def act(home: str, action: str, arguments: Json, wanted: Callable[[Server], bool] = lambda _: False) -> Any:
     """Have the running bridge perform an action. If none runs, do it here, with only the `wanted` upstreams."""
     control = Control(home)
-    if control.is_running():
+    if is_bridge_running(home):
         return control.ask(action, arguments)
 
     async def perform() -> Any:
@@ -11924,7 +14004,7 @@ def run_bridge(home: str) -> None:
     control, lock = Control(home), contextlib.ExitStack()
     with lock:
         try:
-            claimed = control.claim(patience=1)
+            claimed = claim_home(home, patience=1)
             if claimed is None:
                 raise Fault(
                     f"A bridge is already running on this home. See: {own_command()} status",
@@ -11978,7 +14058,7 @@ def add_endpoint(home: str, name: str, url: str, user: str = "") -> None:
     name = check_name(name)
     act(home, "add_endpoint", {"name": name, "url": url, "user": user, "language": Text.language})
     print(tr(f"Added the endpoint {name}.", f"已添加接入点 {name}。"))
-    if not Control(home).is_running():
+    if not is_bridge_running(home):
         print(tr(f"Start the bridge with: {own_command()} run", f"启动桥接：{own_command()} run"))
 
 
@@ -12049,7 +14129,7 @@ def not_running() -> Fault:
 @verb("status", "[--json]", "Show the running bridge", "查看运行状态")
 def show_status(home: str, *, json_: bool = False) -> int:
     control = Control(home)
-    status: Json = control.ask("status", {}) if control.is_running() else {"running": False}
+    status: Json = control.ask("status", {}) if is_bridge_running(home) else {"running": False}
     if json_:
         print_json(status)
         return 0 if status["running"] else 1
@@ -12065,6 +14145,9 @@ def show_status(home: str, *, json_: bool = False) -> int:
         state, tools = UPSTREAM_STATES[server["state"]], server["tools"]
         summary = tr(f"{state}, {tools} tools. ", f"{state}，{tools} 个工具。")
         rows.append([tr("upstream", "服务"), server["name"], summary + (server["error"] or "")])
+    for contact in status["contacts"]:
+        earlier = contact["error"] if contact["error"] not in status["problems"] else ""
+        rows.append([tr("contact", "联系人"), contact["name"], f"{contact['type']} {earlier or ''}"])
     print_table(rows)
     for fault in status["problems"]:
         print(fault)
@@ -12074,10 +14157,10 @@ def show_status(home: str, *, json_: bool = False) -> int:
 @verb("stop", "", "Stop the running bridge", "停止桥接")
 def stop_bridge(home: str) -> None:
     control = Control(home)
-    if not control.is_running():
+    if not is_bridge_running(home):
         raise not_running()
     control.ask("stop", {})
-    stopped = control.claim(patience=20)
+    stopped = claim_home(home, patience=20)
     if stopped is None:
         raise Fault("The bridge has not stopped yet. See its log.", "桥接还没有停下，请查看日志。")
     stopped.close()
@@ -12090,7 +14173,7 @@ def show_panel(home: str) -> None:
     address = config.panel.address()
     if address is None:
         raise Fault("The panel is off. Set [panel] listen.", "面板已关闭，请设置 [panel] listen。")
-    url = control.ask("status", {})["panel"] if control.is_running() else None
+    url = control.ask("status", {})["panel"] if is_bridge_running(home) else None
     if not config.panel.token:
         raise next((fault for fault in config.faults if fault.key == "token"), config.faults[0])
     print(with_query(url or panel_url(*address), token=config.panel.token))
@@ -12152,7 +14235,7 @@ def try_tool(home: str, tool: str, *words: str, json_: bool = False, as_: str = 
 def serve_agent(home: str, *, as_: Optional[str] = None, tools: str = "") -> None:
     config, user = load_config(home), "" if as_ is None else check_user(as_)
     for section, known in config.roster.items():
-        if fold(known.name) == fold(user) and section.startswith("endpoint"):
+        if fold(known.name) == fold(user) and known.kind != "agent":
             raise name_taken(user, section)
     globs = [glob.lower() for glob in config.member(user, split_words(tools)).tools if glob not in BUILTINS]
     stems = [re.split(r"[*?\[]", re.sub(f"^(tool:)?({RENAMED})?", "", glob))[0] for glob in globs if glob[0] != "-"]
@@ -12199,10 +14282,11 @@ class Doctor:
             return
         self._check_files(config)
         self._check_programs(config)
+        self._check_names(config)
         self._check_clock(config)
         self._check_network(config)
         control = Control(self._home)
-        lock = control.claim(0.1)
+        lock = claim_home(self._home, 0.1)
         if lock is None:  # The running bridge is asked about its links, which must not be dialled a second time.
             self._check_links(config, control.ask)
             self._check_tools(control.ask)
@@ -12294,7 +14378,13 @@ class Doctor:
                             f"无法运行 {words[0]}。请先安装，或写完整路径。",
                         ),
                     )
+
+    def _check_names(self, config: Config) -> None:
         users = [member.user for member in config.all(Member)]
+        for contact in config.all(Contact):
+            unknown = ", ".join(n for n in contact.follows if not any(u.is_called(n) for u in config.roster.values()))
+            words = Text(f"It follows {unknown}, who has no section.", f"follows 里的 {unknown} 不是已配置的用户。")
+            self._say(tr("contact ", "联系人 ") + contact.name, fine=contact.type, warning=unknown and words)
         for agent in config.all(Agent):
             strangers = [name for name in agent.accept_from if fold(name) not in map(fold, [*users, ADMIN, "*"])]
             if agent.worker and (strangers or not agent.accept_from):
@@ -12308,7 +14398,7 @@ class Doctor:
 
     def _check_clock(self, config: Config) -> None:
         issued = [token_times(endpoint.url)[0] or 0 for endpoint in config.all(Endpoint)]
-        behind = time.time() + 86400 < max([1767225600, *issued])  # No clock is right before 2026.
+        behind = time.time() + 86400 < max([CLOCK_FLOOR, *issued])
         now = spoken_time(time.time())
         self._say(
             tr("clock", "时钟"),
@@ -12420,6 +14510,9 @@ class Doctor:
         try:
             found = ask("check_store", {})
             self._say(tr("mail", "消息"), found["fault"])
+            for trouble in found["deliveries"]:
+                words = trouble["words"]
+                self._say(tr("delivery", "推送"), not trouble["is_mended"] and words, warning=words)
             for name in found["damaged"]:
                 self._say(
                     f"data/post/damaged/{name}",
