@@ -979,8 +979,9 @@ REWRITES = r"""
 # What may stand for a number in TIME_WORDS.
 COUNT = r"(?:\d{1,2}(?!\d)|[一二三四五]?十[一二三四五六七八九]?|[零〇]?[零〇一二两三四五六七八九])"
 AMOUNT = (
-    r"(?:(?:\d{1,9}(?:\.\d+)?|(?:[一二两三四五六七八九]百零?)?(?:[一二三四五六七八九]?十)?[一二三四五六七八九]?|两)"
-    r"(?:点[零一二三四五六七八九]{1,2}(?=个?小时))?个?半?(?<=[^ a-z]))"
+    r"(?=[\d一二两三四五六七八九十半])"
+    r"(?:\d{1,9}(?:\.\d+)?|两|(?:[一二两三四五六七八九]百零?)?(?:[一二三四五六七八九]?十)?[一二三四五六七八九]?)"
+    r"(?:点[零一二三四五六七八九]{1,2}(?=个?小时))?个?半?"
 )
 NUMBER_PATTERNS = {
     "year": r"\d{4}|二[零〇][零〇一二三四五六七八九]{2}",
@@ -994,11 +995,8 @@ NUMBER_PATTERNS = {
 #   days, weeks, months, years   from this one        in_…    a span, which `ahead` or `shift` gives a direction
 #   part                         one of DAY_PARTS     exact   the hour is one of 24
 #   lunar                        2 for a festival     before  minutes short of the hour
+#   eve                          an hour of that day is in the evening, unless a part is named
 TIME_WORDS = r"""
-    [ ,.!?。、的]|^(?:请|[改定设换推挪]?[在于到为成])|左右|整|准时|的?时候|大约|大概|约|那天|当天|这天|周|月  -
-    (?:提醒|叫|喊)我?(?:一下)?|[阳公国新西]历|倒?计时|定时|[吧啊呀哦呃嗯就]|那个  -
-    at|on|(?:in )?the|of|around|about|sharp|for|o'?clock|this(?:coming)?|this coming|coming|@  -
-
     今[天日儿]?个?儿?|today|this(?= (?:morning|afternoon|evening))  days=0
     明[天日儿]?个?儿?|tomorrow|tmrw?  days=1
     后[天日儿]个?|^后(?=[早晚])|day after tomorrow  days=2
@@ -1019,13 +1017,16 @@ TIME_WORDS = r"""
     明年|来年|next year  years=1
     后年  years=2
     去年|last year  years=-1
+    下个?周的?今天  in_weeks=1 ahead=1
+    下个?月的?今天  in_months=1 ahead=1
+    明年的?今[天日]  in_years=1 ahead=1
 
-    每逢?个?|逢|every|each  repeats=1
     每一?[天日]|天天|每(?=[早晚])|every ?day|each day|daily  every=1
     nightly  every=1 part=8
     每逢?一?个?(?=周)|(?:every|each) week|weekly  every=2
     每逢?一?个?(?=月)|(?:every|each) month|monthly  every=3
     每一?年|年年|(?:every|each) year|yearly|annually  every=4
+    每逢?个?|逢|every|each  repeats=1
     周<weekdays>  -
     周<digit>(?![\d点时:])  -
     周末|双休日|weekend  weekend=1
@@ -1049,13 +1050,13 @@ TIME_WORDS = r"""
     (?:八一)?建军节  month=8 day=1
     教师节  month=9 day=10
     (?:十一)?国庆节?|^十一(?=[早上中下晚那当]|$)|national day  month=10 day=1
-    万圣[节夜]|halloween  month=10 day=31
+    万圣[节夜]|halloween  month=10 day=31 eve=1
     双十一|双11|光棍节  month=11 day=11
     感恩节|thanksgiving(?: day)?  month=11 nth=4 digit=4
     双十二|双12  month=12 day=12
-    平安夜|christmas eve  month=12 day=24
+    平安夜|christmas eve  month=12 day=24 eve=1
     圣诞节?|christmas(?: day)?|xmas  month=12 day=25
-    跨年夜?|new year'?s eve  month=12 day=31
+    跨年夜?|new year'?s eve  month=12 day=31 eve=1
     春节|过年|农历新年|大?年初一|(?:chinese|lunar) new year(?:'?s(?: day)?)?|spring festival  lunar=2 month=1 day=1
     元宵节?|lantern festival  lunar=2 month=1 day=15
     (?:二月二)?龙抬头|(?<!历)二月二(?![号日十])  lunar=2 month=2 day=2
@@ -1065,8 +1066,8 @@ TIME_WORDS = r"""
     中秋节?|(?<!历)八月十五(?![号日])|mid[ -]autumn(?: festival)?  lunar=2 month=8 day=15
     重阳节?|double 9号festival  lunar=2 month=9 day=9
     腊八节?|laba(?: festival)?  lunar=2 month=12 day=8
-    小年夜?  lunar=2 month=12 day=23
-    除夕夜?|大年夜|大?年三十儿?|腊月三十|(?:chinese|lunar) new year'?s eve  lunar=2 month=12 day=-1
+    小年  lunar=2 month=12 day=23
+    除夕|大年(?=夜)|大?年三十儿?|腊月三十|(?:chinese|lunar) new year'?s eve  lunar=2 month=12 day=-1 eve=1
     清明节?|qingming(?: festival)?  term=1
     冬至节?|winter solstice  term=2
 
@@ -1080,9 +1081,9 @@ TIME_WORDS = r"""
     元(?=月)  month=1
     元月<day>[日号]?  month=1
     <day>[日号]|<day> (?=\d\d?月)  -
-    月[底末]|最后一天|(?:last day|end)(?= of)  day=-1
+    月[底末]|(?<!年)(?<!年的)最后一天|(?:last day|end)(?= of)  day=-1
     月初|1号day|(?:start|beginning)(?= of)  day=1
-    年底|年末|end of(?: the)? year  month=12 day=-1
+    年底|年末|(?<=年)的?最后一天|end of(?: the)? year  month=12 day=-1
     [农阴旧]历|lunar  lunar=1
     闰  lunar=1 leap=1
     月?初<day>[日号]?  lunar=1
@@ -1093,14 +1094,14 @@ TIME_WORDS = r"""
     腊月  lunar=1 month=12
 
     凌晨  part=1
-    一?大?清?早[上晨间]?|清晨|晨|(?:early )?morning  part=2
+    一?大?清?早[上晨间起]?|清晨|晨|(?:early )?morning  part=2
     上午|上昼  part=3
     中午|正午|晌午|noon|midday|lunch ?time  part=4
     下午|午后|afternoon  part=5
     傍晚|黄昏  part=6
     evening  part=7
-    晚[上间黑]?|夜晚|night  part=8
-    夜[里间]?|深夜|半夜  part=9
+    晚[上间黑]?|夜晚?|night  part=8
+    夜[里间]|深夜|半夜  part=9
     午夜|midnight  part=10
     am  part=11
     pm  part=12
@@ -1131,6 +1132,10 @@ TIME_WORDS = r"""
     [以之]?前|ago|before  ahead=-1
     推迟|推后|延[后迟长]|[往向]后[推延挪]?|顺延|晚(?=.{1,5}[分小天])  shift=1
     提[前早]|[往向]前[推提挪]?|earlier  shift=-1
+
+    [ ,.!?。、的]|^(?:请|[改定设换推挪]?[在于到为成])|左右|整|准时|的?时候|大约|大概|约|那天|当天|这天|周|月  -
+    (?:提醒|叫|喊)我?(?:一下)?|[阳公国新西]历|倒?计时|定时|[吧啊呀哦呃嗯就]|那个|从(?=周)|[待等一]会儿?|等一?下  -
+    at|on|(?:in )?the|of|around|about|sharp|for|o'?clock|this|coming|from(?=周)|@  -
 """
 
 # The hours that each part of the day may mean, and the one that it means alone. Past 24 is in the following night.
@@ -1190,8 +1195,8 @@ def tidy_phrase(text: str) -> str:
 
 def read_weekdays(text: str) -> List[int]:
     days: List[int] = []
-    for through, name in re.findall(rf"(到|至|~|-|to|thr)?[^{WEEKDAYS}]*?([{WEEKDAYS}])", text):
-        day = WEEKDAYS.index(name)
+    for joint, name in re.findall(f"(.*?)([{WEEKDAYS}])", text):
+        day, through = WEEKDAYS.index(name), re.search("到|至|~|-|to|thr", joint)
         days += [(days[-1] + step) % 7 for step in range(1, (day - days[-1]) % 7 + 1)] if through else [day]
     return sorted(set(days))
 
@@ -1257,7 +1262,7 @@ class TimePhrase:
         elif name == "lunar":
             value = max(value, self._said.pop(name, 0))
         may_recur = name in ("month", "day", "exact", "ahead", "repeats", "every") and self._said.get(name) == value
-        if not word or (name in self._said and not may_recur):
+        if name in self._said and not may_recur:
             raise self._refusal(UNREADABLE)
         self._said[name] = int(value) if name != "weekdays" and value.is_integer() else value
 
@@ -1361,7 +1366,7 @@ class TimePhrase:
         if schedule.day:  # A weekday beside a date confirms it, and must not send us to another year.
             schedule, checked = schedule._replace(weekdays=()), cast(Any, schedule.weekdays)
         if window is None:
-            window = range(self._today - 1, self._today + (385 if schedule.lunar else 1462))
+            window = range(self._today - 1, self._today + (385 if schedule.lunar and schedule.month >= 0 else 1462))
         elif window == range(self._today, self._today + 1):
             window = range(self._today - (not schedule.day and not schedule.weekdays), window.stop)
         is_found = False
@@ -1390,7 +1395,8 @@ class TimePhrase:
     def _time_of_day(self, usual: float, earlier: Optional[float], is_next: bool) -> float:
         """In seconds. `usual` is for when it says none, and `earlier` is that of what is being moved."""
         said = self._said
-        spans = [DAY_PARTS[part][0] for part in self._parts]
+        is_evening = "eve" in said and "exact" not in said and said.get("hour") in (0, *range(5, 13))
+        spans = [DAY_PARTS[part][0] for part in self._parts or [8] * is_evening]
         if "hour" not in said:
             if "before" in said or len(spans) > 1:
                 raise self._refusal(UNREADABLE)
@@ -1413,7 +1419,7 @@ class TimePhrase:
             hours.sort(key=lambda each: abs(each * HOUR - earlier))
         elif is_next:
             hours = [each for each in hours if each * HOUR + rest > self._seconds] or [hour % 12 + 36]
-            is_unlikely = hours[0] in range(25, 30) and hours[0] * HOUR - self._seconds > 8 * HOUR  # 三点, at dinner.
+            is_unlikely = hours[0] in range(25, 30) and self._seconds < 21 * HOUR  # 三点, at dinner.
             hours = [] if is_unlikely else hours if "days" in said else [hours[0] % 24]
             hours = [hour] if "days" in said and hours and hours[0] > 24 else hours  # Of today, it is past.
         else:
