@@ -34,15 +34,15 @@ The sections each use only those above them, except that a tool is handed the Ru
     MCP                 the protocol's two eras
     Upstreams           one JSON-RPC client, three transports, one supervisor
     Store               JSON files under a lock, changed whole or not at all; the upgrade from format 1
-    Post office         the directory, mail, deliveries, reminders, tasks and notes; hooks and workers
+    Post office         the directory, mail, deliveries, reminders, tasks, notes and lists; pushes, hooks and workers
     Built-ins           files, web, weather, system, dev, shell, messages
     Tool search         terms in two languages, and the index behind find_tools
     Catalogs            which tools each caller has, and the list that fits
     Runtime             the snapshot, held results, and following the files
     Sessions            the server side of MCP, for agents and for speakers; the stdio door
-    Bridge              endpoint links, and the running bridge
+    Bridge              endpoint links, timed calls, and the running bridge
     Actions             what the owner can do, and the command line's way in
-    Panel               the HTTP API, /mcp, and the page
+    Panel               the HTTP API, /mcp, /context, and the page
     Command line        verbs, doctor, service files, main
 
 The commands, settings, tools and routes are stable. The names in this file are not an API.
@@ -1264,7 +1264,7 @@ class TimePhrase:
         may_recur = name in ("month", "day", "exact", "ahead", "repeats", "every") and self._said.get(name) == value
         if name in self._said and not may_recur:
             raise self._refusal(UNREADABLE)
-        self._said[name] = int(value) if name != "weekdays" and value.is_integer() else value
+        self._said[name] = value if name == "weekdays" or value % 1 else int(value)
 
     # Spans
 

@@ -14,6 +14,9 @@ VARIABLES = """
 XIAOZHI_URL=ws://127.0.0.1:9/mcp/?token=synthetic
 PANEL_TOKEN=synthetic-panel
 HA_TOKEN=synthetic-ha
+CONTEXT_TOKEN=synthetic-context
+DAD_ROBOT=synthetic-robot
+DAD_SECRET=synthetic-secret
 CODEX_TOKEN=synthetic-codex
 OPENAI_API_KEY=synthetic-key
 """
