@@ -963,6 +963,7 @@ REWRITES = r"""
     (?<=[^ -~零一二两三四五六七八九十]) | (?=[^ -~零一二两三四五六七八九十])()  \1
     星期|礼拜  周
     钟头  小时
+    (?<![今明昨每后傍])([早晚])一点(?=[儿点再吧的]|$)  \1些
     俩  两个
     廿  二十
     卅  三十
@@ -1032,8 +1033,8 @@ TIME_WORDS = r"""
     周末|双休日|weekend  weekend=1
     weekends  weekend=1 repeats=1
     工作日|上班日|平日|weekdays?|work ?days?|working days?  workdays=1
-    第<nth>个(?=周)|<nth>号(?=周.(?:of|in))  -
-    最后一个(?=周)|last(?=周.(?:of|in))  nth=-1
+    第<nth>个(?=周)|<nth>号(?=周. ?(?:of|in))  -
+    最后一个(?=周)|last(?=周. ?(?:of|in))  nth=-1
     of(?: the)? month  -
 
     元旦节?|new year'?s(?: day)?  month=1 day=1
@@ -1080,13 +1081,14 @@ TIME_WORDS = r"""
     <month>月(?:the )?<day>(?![点时:]| ?[ap]m)[日号]?  -
     元(?=月)  month=1
     元月<day>[日号]?  month=1
-    <day>[日号]|<day> (?=\d\d?月)  -
+    <day>[日号](?![以之]?[后前])|<day> (?=\d\d?月)  -
     月[底末]|(?<!年)(?<!年的)最后一天|(?:last day|end)(?= of)  day=-1
     月初|1号day|(?:start|beginning)(?= of)  day=1
     年底|年末|(?<=年)的?最后一天|end of(?: the)? year  month=12 day=-1
     [农阴旧]历|lunar  lunar=1
     闰  lunar=1 leap=1
-    月?初<day>[日号]?  lunar=1
+    月?初(?![一二三]十)<day>[日号]?  lunar=1
+    初一(?=十[一二]?点)  lunar=1 day=1
     (?<=[历月])<day>(?![点时:月\d])  -
     正月|大年  lunar=1 month=1
     大年<day>  lunar=1 month=1
@@ -2463,7 +2465,7 @@ async def run_program(
 # How a [contact] is reached. Each takes a POST of JSON. This makes the request and reads the answer, and does no I/O.
 
 
-class Refused(Fault):
+class Rejected(Fault):
     """The other side has said no, and would again."""
 
 
@@ -2646,7 +2648,7 @@ def check_push_answer(service: PushService, page: "Download") -> None:
         seconds = str(as_dict(reply.get("parameters")).get("retry_after") or page.headers.get("Retry-After"))
         raise Later(words, min(int(seconds), HOUR) if re.fullmatch("[0-9]{1,9}", seconds) else 0)
     if page.status >= 300 or (field in reply and code != wanted):
-        raise Refused(words + Text(" Check its settings.", "请检查它的设置。"))
+        raise Rejected(words + Text(" Check its settings.", "请检查它的设置。"))
     if field not in reply if field else page.body.lstrip()[:1] == b"<":
         words = Text(
             "The answer was not that service's. Check url and type.", "返回的内容不像是这个服务的，请检查 url 和 type。"
@@ -8702,7 +8704,7 @@ class Courier:
 
     HOOK_SECONDS = 30
     GRACE_SECONDS = 7  # For what is under way when we stop, which could otherwise be neither repeated nor dropped.
-    TRIES = {Refused: 1, Doubtful: 3}  # Any other failure is tried for a day,
+    TRIES = {Rejected: 1, Doubtful: 3}  # Any other failure is tried for a day,
     LEAST_TRIES = 5  # and this often however old the message is, since the bridge may have been off.
 
     def __init__(self, runtime: "Runtime") -> None:
@@ -8809,7 +8811,7 @@ class Courier:
         elif kind in user.hooks or (self._runtime.config.faults and not user.section):
             raise Fault("Its settings have a mistake. Run doctor.", "它的设置有错误，请运行 doctor。")
         elif kind == PUSH:
-            raise Refused("The contact has been removed.", "这个联系人已被删除。")
+            raise Rejected("The contact has been removed.", "这个联系人已被删除。")
         await self._insist(post.run, post.deliveries.succeed, delivery)
 
     def _sent_to(self, contact: Contact) -> Deque[float]:
@@ -8854,7 +8856,7 @@ class Courier:
                 member.on_message, config.home, config.child_env(member.env), self.HOOK_SECONDS, payload
             )
             if ran.failed:
-                kind = Refused if ran.was_stopped else Fault  # What we cut off may have done its work.
+                kind = Rejected if ran.was_stopped else Fault  # What we cut off may have done its work.
                 raise kind(ran.verdict + Text(" " + ran.errors[-200:]))
         except Exception:
             await self._insist(post.run, post.deliveries.restate, delivery._replace(state="started"), "waiting")
