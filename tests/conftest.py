@@ -6,6 +6,7 @@ import itertools
 import pytest
 
 from support import Authority, Cloud, Home, Proxy, Relay, WebServer, need
+from support.model import Model
 from support.network import isolate_test
 from support.wine import start_wine
 
@@ -82,6 +83,11 @@ def ca(tmp_path):
 @pytest.fixture
 def web(own):
     return own(WebServer())
+
+
+@pytest.fixture
+def model(own):
+    return own(Model())
 
 
 @pytest.fixture

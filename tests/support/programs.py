@@ -1,6 +1,7 @@
 """Where the programs that the tests drive are, and what happens when one is missing."""
 
 import os
+import platform
 import re
 import shutil
 import subprocess
@@ -15,6 +16,7 @@ SCRIPT = ROOT / "xiaozhi_bridge.py"
 TOOLS = ROOT / ".tools"
 NODE_MODULES = TOOLS / "npm/node_modules"
 PATH = os.pathsep.join([str(TOOLS / "node/bin"), os.environ.get("PATH", os.defpath), "/usr/sbin", "/sbin"])
+NPM_CPU = "arm64" if platform.machine() == "aarch64" else "x64"
 
 INSTALLED = {
     "python3.6": TOOLS / "python3.6/bin/python",
@@ -32,6 +34,9 @@ INSTALLED = {
     "server-filesystem": NODE_MODULES / "@modelcontextprotocol/server-filesystem/dist/index.js",
     "conformance": NODE_MODULES / "@modelcontextprotocol/conformance/dist/index.js",
     "conformance-alpha": NODE_MODULES / "conformance-alpha/dist/index.js",
+    "codex": NODE_MODULES / "@openai/codex/bin/codex.js",
+    # The binary that the package's install script, which is not run, would link to.
+    "claude": NODE_MODULES / f"@anthropic-ai/claude-code-linux-{NPM_CPU}/claude",
 }
 
 
