@@ -9,6 +9,7 @@ from urllib.parse import quote
 import pytest
 
 from support import PANEL_TOKEN, fake_server, wait_for
+from support.push import DingTalk, Telegram
 from support.shared import shared_bridge
 
 pytestmark = pytest.mark.e2e
@@ -76,6 +77,8 @@ def test_the_tools_are_those_that_the_speaker_got(bridge):
         ("POST /api/endpoints/nothing/test", None, 404, "nothing"),
         ("POST /api/upstreams/nothing/restart", None, 404, "nothing"),
         ("DELETE /api/upstreams/nothing", None, 404, "nothing"),
+        ("POST /api/contacts/nothing/test", None, 404, "nothing"),
+        ("DELETE /api/contacts/nothing", None, 404, "nothing"),
         ("POST /api/call", b"{", 400, "JSON object"),
         ("POST /api/call", b"\xff\xfe", 400, "JSON object"),
         ("POST /api/call", [], 400, "JSON object"),
@@ -264,3 +267,60 @@ def test_switching_a_tool_off_and_on_again_leaves_the_endpoint_as_it_was(home, c
     assert switch("fake", False) == set()
     assert switch("fake_echo", True) == {"fake_echo"}
     assert switch("fake", True) == {"fake_echo", "fake_pid"}
+
+
+def test_a_contact_is_added_tested_written_to_and_removed(home, own):
+    bridge, service = home.start(), own(Telegram())
+    contact = {"name": "爸爸", "url": f" {service.url()} ", "type": "telegram", "fields": "chat_id ＝ -1001234567890\n"}
+    assert api(bridge, "POST /api/contacts", contact) == {"name": "爸爸"}
+    where = service.url("/…")
+    assert api(bridge, "GET /api/contacts") == [
+        {"name": "爸爸", "type": "telegram", "where": where, "follows": [], "error": None}
+    ]
+    assert api(bridge, "POST /api/contacts/爸爸/test")["ok"]
+    assert api(bridge, "POST /api/mail", {"to": "爸爸", "content": "hello"})["queued"] == ["爸爸"]
+    assert service.wait(2)[1].endswith("hello")
+    assert (
+        "爸爸" in api(bridge, "POST /api/endpoints", {"url": "ws://127.0.0.1:9/?token=x", "user": "爸爸"}, 400)["error"]
+    )
+    api(bridge, "DELETE /api/contacts/爸爸")
+    assert api(bridge, "GET /api/contacts") == []
+    assert service.key not in home.config.read_text()
+
+
+def test_a_contacts_test_gives_the_services_answer_and_one_that_works_clears_a_failure(home, own):
+    robot = own(DingTalk())
+    home.configure(robot.section())
+    bridge = home.start()
+    robot.script = [robot.no(310000, f"sign not match {robot.key} {robot.secret}")] * 2
+    api(bridge, "POST /api/mail", {"to": "dad", "content": "hello"})
+    bridge.wait_status(lambda status: status["problems"])
+    reply = api(bridge, "POST /api/contacts/dad/test")
+    assert (reply["ok"], "310000 sign not match" in reply["reason"]) == (False, True)
+    assert robot.key[:20] not in reply["reason"]
+    assert robot.secret[:20] not in reply["reason"]
+    assert [api(bridge, "POST /api/contacts/dad/test")["ok"] for _ in range(2)] == [True, True]
+    assert len(robot.shown) == 2
+    assert api(bridge, "GET /api/status")["problems"] == []
+
+
+@pytest.mark.parametrize(
+    ("change", "words"),
+    [
+        ({"type": ""}, "type"),
+        ({"type": "wechat"}, "wecom"),
+        ({"type": "telegram"}, "chat_id"),
+        ({"url": ""}, "url"),
+        ({"url": "my phone"}, "http"),
+        ({"name": "小智A"}, "already has this user"),
+        ({"name": "admin"}, "reserved"),
+        ({"name": "a]\n[tool b"}, "brackets"),
+        ({"fields": "chat_id 5"}, "name = value"),
+        ({"secret": "a\n[tool b]"}, ""),
+    ],
+)
+def test_a_contact_with_a_mistake_is_refused_and_nothing_is_written(bridge, change, words):
+    before = bridge.home.config.read_text()
+    contact = {"name": "dad", "url": "http://127.0.0.1:9/message", "type": "gotify", **change}
+    assert words in api(bridge, "POST /api/contacts", contact, 400)["error"]
+    assert bridge.home.config.read_text() == before

@@ -2,12 +2,14 @@
 
 import json
 import re
+from datetime import date, timedelta
 from urllib.parse import urlsplit
 
 import pytest
 from playwright.sync_api import expect
 
 from support import PANEL_TOKEN, fake_server, wait_for
+from support.push import SERVICES, DingTalk
 from support.waiting import PATIENCE
 
 expect.set_options(timeout=PATIENCE * 1000)
@@ -390,3 +392,70 @@ def test_every_screen_fits_a_phone_and_labels_its_controls(connect, panel, local
         assert page.evaluate("document.documentElement.scrollWidth") <= 390, screen
         assert page.evaluate(SPLIT_WORDS) == [], screen
         assert page.locator("input, select, textarea").evaluate_all("all => all.every((it) => it.labels.length)")
+
+
+def test_a_contact_is_added_tested_seen_to_fail_and_removed(home, own, connect, panel):
+    link, robot = connect(), own(DingTalk())
+    page = panel("mail", viewport={"width": 390, "height": 844})
+    contacts, dialog = card(page, "Contacts"), page.locator("dialog")
+    press(contacts, "New contact")
+    assert dialog.locator("option").all_text_contents() == ["", *(service.type for service in SERVICES)]
+    for label, value in [("Name", "爸爸"), ("robot URL", robot.url()), ("Secret", robot.secret), ("Also gets", "main")]:
+        dialog.get_by_label(label).fill(value)
+    press(dialog, "Add")
+    expect(dialog.get_by_role("alert")).to_contain_text("type")
+    dialog.get_by_label("Service").select_option("dingtalk")
+    press(dialog, "Add")
+    expect(contacts).to_contain_text("follows main")
+    press(contacts, "Send a test")
+    expect(page.locator("#toast")).to_have_text("The service has taken it.")
+    assert len(robot.shown) == 1
+
+    robot.script = [robot.no(310000, MARKUP)] * 2
+    link.ok("send_message", {"to": "爸爸", "content": "hello"})
+    expect(contacts.locator(".bad")).to_contain_text(f"310000 {MARKUP}")
+    assert page.evaluate("document.documentElement.scrollWidth") <= 390
+    press(contacts, "Send a test")
+    expect(page.locator("#toast")).to_contain_text("310000")
+    assert robot.key not in page.content()
+    assert robot.secret not in page.content()
+
+    page.locator("[name=to]").select_option("爸爸")
+    press(contacts, "Remove")
+    press(dialog, "Remove")
+    expect(contacts.locator(".item")).to_have_count(0)
+    expect(page.locator(".problem")).to_have_count(0)
+    assert "[contact" not in home.config.read_text()
+    expect(page.locator("[name=to] option")).to_have_text(["main", "all"])
+
+
+@pytest.mark.parametrize(
+    ("machine", "browsers", "config", "recorded"),
+    [
+        ("UTC", "Asia/Shanghai", "", ["Asia/Shanghai"]),
+        ("UTC", "Europe/London", "", ["Europe/London"]),  # They agree for half of the year.
+        ("CST-8", "Asia/Shanghai", "", []),
+        ("UTC", "UTC", "", []),
+        ("UTC", "Asia/Shanghai", "[bridge]\ntimezone = Europe/Paris", ["Europe/Paris"]),
+        ("UTC", "Asia/Shanghai", "[endpoint first]\nurl = ws://127.0.0.1:9/?token=x\nenabled = no", []),
+    ],
+    ids=["differs", "differs in summer", "same", "both UTC", "already set", "not the first"],
+)
+def test_the_browsers_zone_is_recorded_with_the_first_endpoint(home, cloud, panel, machine, browsers, config, recorded):
+    home.configure(config)
+    home.start(env={"TZ": machine})
+    page = panel(timezone_id=browsers)
+    page.get_by_label("Endpoint URL").fill(cloud.url())
+    page.keyboard.press("Enter")
+    cloud.wait_link()
+    assert re.findall(r"^timezone = (.*)", home.config.read_text(), re.MULTILINE) == recorded
+
+
+@pytest.mark.parametrize("zone", ["Asia/Shanghai", "America/New_York", "+05:30", ""])
+def test_times_on_the_page_are_the_bridges_and_not_the_browsers(connect, panel, zone):
+    link = connect(f"[bridge]\ntimezone = {zone}", env={"TZ": "JST-9"})
+    for days in (60, 240):  # One of them is in summer time.
+        link.ok("remind", {"content": f"in {days} days", "at": f"{date.today() + timedelta(days)} 07:30"})
+    page = panel("mail", timezone_id="America/Los_Angeles")
+    page.get_by_label("User").select_option("main")
+    expect(card(page, "Mail").locator(".item")).to_contain_text(["07:30", "07:30"])
