@@ -7,6 +7,7 @@ import pytest
 
 from support import Authority, Cloud, Home, Proxy, Relay, WebServer, need
 from support.model import Model
+from support.family import Family
 from support.network import isolate_test
 from support.wine import start_wine
 
@@ -73,6 +74,12 @@ def connect(home, cloud):
             pytest.fail(f"{error}\n{bridge.output}")
 
     return connect
+
+
+@pytest.fixture
+def family(home, cloud):
+    """family.start(names) runs the bridge with these speakers, on `family.clock`: a Monday at 10:00 in Beijing."""
+    return Family(home, cloud)
 
 
 @pytest.fixture

@@ -1,10 +1,10 @@
-"""Mail that makes itself known: notices, waits and reminders."""
+"""Mail that makes itself known: notices and waits."""
 
-import datetime
 import time
 
 from support import fake_server, stays, wait_for
-from support.post import agents, ask, give, heard, restart, send, start_speakers, texts, unread
+from support.clock import Clock
+from support.post import agents, ask, give, heard, send, start_speakers, texts, unread
 
 SUM = ("calculate", {"expression": "1+1"})
 
@@ -40,17 +40,15 @@ def test_a_result_ends_with_one_notice_for_each_arrival(home, cloud):
 
 
 def test_a_notice_comes_again_after_a_minute_until_the_mail_is_read(home, cloud):
-    ahead = home.write("seconds-ahead", "0")
-    clock = f"real = time.monotonic\ntime.monotonic = lambda: real() + float(open({str(ahead)!r}).read())"
-    launcher = home.write("launch.py", f"import sys, time, xiaozhi_bridge\n{clock}\nsys.exit(xiaozhi_bridge.main())")
-    home.command[-1] = launcher
+    clock = Clock(home)
     ann, bob = start_speakers(home, cloud, "ann", "bob", config="ping_interval = 3600")
     send(ann, "bob", "one")
-    for seconds, is_told in [(0, True), (20, False), (61, True), (90, False), (122, True)]:
-        home.write(ahead.name, str(seconds))
+    for seconds, is_told in [(0, True), (20, False), (41, True), (29, False), (32, True)]:
+        clock.advance(seconds)
         assert (notice(1, "ann") in bob.ok(*SUM)) == is_told
     assert heard(bob) == [("ann", "one")]
-    home.write(ahead.name, "300")
+    bob.ping()
+    clock.advance(180)
     assert bob.ok(*SUM) == "1+1 = 2"
 
 
@@ -175,76 +173,3 @@ def test_a_wait_on_a_lost_link_takes_no_mail(home, cloud):
     send(ann, "bob", "kept")
     stays(lambda: bob.ok("read_messages", {"action": "get_position"}).startswith("1 unread"), 0.5)
     assert heard(bob) == [("ann", "kept")]
-
-
-# Reminders
-
-
-def test_a_reminder_comes_at_its_time_to_oneself_or_another(home, cloud):
-    ann, bob = start_speakers(home, cloud, "ann", "bob")
-    began = time.monotonic()
-    ann.ok("remind", {"content": "tea", "in_seconds": 1})
-    ann.ok("remind", {"content": "bins", "in_seconds": 1, "to": "BOB"})
-    assert heard(ann, wait_seconds=15) == [("ann", "tea")]
-    assert time.monotonic() - began >= 1
-    assert heard(bob, wait_seconds=15) == [("ann", "bins")]
-    assert ann.ok("remind", {"action": "list"}) == "No reminders."
-
-
-def test_a_reminder_survives_a_kill_and_comes_once(home, cloud):
-    (ann,) = start_speakers(home, cloud, "ann")
-    ann.ok("remind", {"content": "next week", "in_seconds": 7 * 86400})
-    ann.ok("remind", {"content": "tea", "in_seconds": 1})
-    home.bridge.kill()
-    agents(home, "codex", "qoder")  # Any of the three may deliver it.
-    (ann,) = restart(home, cloud, ann)
-    assert heard(ann, wait_seconds=15) == [("ann", "tea")]
-    assert heard(ann, action="list_inbox") == [("ann", "tea")]
-    assert ann.ok("remind", {"action": "list"}).endswith("]: next week")
-
-
-def test_reminders_are_listed_by_time_and_recalled_by_their_maker(home):
-    codex, qoder, claude = agents(home, "codex", "qoder", "claude")
-    late = ask(codex, "remind", content="late", in_seconds=7200)["message_id"]
-    soon = ask(codex, "remind", content="soon", in_seconds=3600, to="qoder")["message_id"]
-
-    def waiting(client):
-        return [reminder["message_id"] for reminder in ask(client, "remind", action="list")["reminders"]]
-
-    assert (waiting(codex), waiting(qoder), waiting(claude)) == ([soon, late], [soon], [])
-    assert unread(qoder) == []
-    claude.fails("remind", {"action": "recall", "msg_id": soon})
-    codex.fails("remind", {"action": "recall"})
-    ask(codex, "remind", action="recall", msg_id=soon)
-    ask(codex, "send_message", action="recall", msg_id=late)
-    assert waiting(codex) == waiting(qoder) == []
-
-
-def test_a_reminders_time_is_local_and_a_bare_clock_time_is_the_next_one(home):
-    codex = home.mcp("--as", "codex", env={"TZ": "CST-8"})
-    now = datetime.datetime.now(datetime.timezone(datetime.timedelta(hours=8))).replace(second=0, microsecond=0)
-    hour, day = datetime.timedelta(hours=1), datetime.timedelta(days=1)
-    cases = {
-        f"{now + hour:%H:%M}": now + hour,
-        f"{now - hour:%H:%M}": now - hour + day,
-        f"{now + 30 * day:%Y-%m-%d %H:%M}": now + 30 * day,
-        f"{now + day:%Y-%m-%dT%H:%M}Z": now + day + 8 * hour,
-    }
-    for at, due in cases.items():
-        assert datetime.datetime.fromisoformat(ask(codex, "remind", content="x", at=at)["due"]) == due
-
-
-def test_a_reminder_without_a_usable_time_or_recipient_is_refused(home):
-    (codex,) = agents(home, "codex")
-    for arguments, reason in [
-        ({}, "either"),
-        ({"at": "19:30", "in_seconds": 5}, "either"),
-        ({"at": "teatime"}, "19:30"),
-        ({"at": "25:61"}, "19:30"),
-        ({"at": "2001-01-01 10:00"}, "past"),
-        ({"in_seconds": 1e18}, "ten years"),
-        ({"in_seconds": 5, "to": "grandma"}, "no user"),
-        ({"in_seconds": 5, "content": ""}, "empty"),
-    ]:
-        assert reason in codex.fails("remind", {"content": "x", **arguments})
-    assert ask(codex, "remind", action="list")["reminders"] == []

@@ -66,7 +66,7 @@ def test_notes_belong_to_their_user_and_survive_a_kill(home, cloud):
     for content in ("买牛奶", "second", "third"):
         a.ok("add_note", {"content": content})
     b.ok("add_note", {"content": "mine"})
-    assert a.ok("clear_notes", {"number": 2}) == "Deleted 1 note(s)."
+    assert a.ok("clear_notes", {"number": 2}).startswith("Deleted 1 note(s): second.")
     home.bridge.kill()
     home.cli("user", "a", "renamed")
     home.start(wait=False)

@@ -116,7 +116,7 @@ ERRORS = [
     ("remind", {"user": "书房", "content": "a", "in_seconds": 9}, "to"),
     ("clear_notes", {"number": "none"}, "number"),
     ("clear_notes", {"number": ""}, "number"),
-    ("clear_notes", {"number": 9}, "0"),
+    ("clear_notes", {"number": 9}, "list_notes"),
     ("unit_convert", {"value": "10²", "from": "m", "to": "km"}, "value"),
     ("read_file", {"path": "长" * 2000}, "."),
     ("read_file", {"path": "x/" * 500 + "y"}, "search_files"),

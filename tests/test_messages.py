@@ -109,7 +109,10 @@ def test_listing_leaves_the_position_alone_and_reset_rewinds_it(home, cloud):
     assert heard(bob, action="list_inbox") == [("ann", "one"), ("ann", "two")]
     assert bob.ok("read_messages", {"action": "get_position"}) == "1 unread of 2."
     outbox = ann.ok("read_messages", {"action": "list_outbox"})
-    assert re.findall(r"To bob \[.* (msg_\w+)\]: (.*)", outbox) == [(first, "one"), (second, "two")]
+    assert re.findall(r"To bob \[.* (msg_\w+) (\w+)\]: (.*)", outbox) == [
+        (first, "read", "one"),
+        (second, "unread", "two"),
+    ]
     bob.ok("read_messages", {"action": "reset_position"})
     assert heard(bob) == [("ann", "one"), ("ann", "two")]
 

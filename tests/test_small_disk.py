@@ -201,7 +201,7 @@ def test_an_error_of_the_disk_is_not_taken_for_absence(home, pattern):
     ann = home.mcp("--as", "ann", "--tools", "system")
     ann.ok("add_note", {"content": "an earlier note"})
     ann.close()
-    (path,) = stored(home, pattern)
+    (path,) = (path for path in stored(home, pattern) if ".spare" not in path.name)
     real = path.rename(home.cwd / "real")
     path.symlink_to(path.name)
     ann = home.mcp("--as", "ann", "--tools", "system")

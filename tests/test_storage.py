@@ -196,15 +196,16 @@ def test_a_damaged_task_reminder_or_note_costs_no_other(home, ann, kind, tool, a
     assert len(set_aside(home)) == 1
 
 
+@pytest.mark.parametrize("is_spare", [False, True], ids=["record", "spare"])
 @pytest.mark.parametrize("renamed", [False, True], ids=["as added", "renamed"])
-def test_a_damaged_user_file_costs_no_mail(home, cloud, renamed):
+def test_a_damaged_user_file_costs_no_mail(home, cloud, renamed, is_spare):
     home.configure(endpoint(cloud, "study"), "user = ann")
     call_as(home, "admin", "send_message", to="ann", content="dinner")
     if renamed:
         home.configure("[endpoint den]", f"url = {cloud.url('study')}", "user = ann")
         assert "dinner" in call_as(home, "ann", "read_messages", action="list_inbox")
-    for file in stored(home, "users/*.json"):
-        file.write_bytes(b"")
+    (file,) = (file for file in stored(home, "users/*.json") if (".spare" in file.name) == is_spare)
+    file.write_bytes(b"")
     assert "dinner" in call_as(home, "ann", "read_messages")
 
 

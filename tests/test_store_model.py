@@ -24,8 +24,15 @@ accept_from = *
 [endpoint 客厅]
 url = ws://127.0.0.1:9/mcp/?token=never-dialled
 user = 小智A
+[contact dad]
+type = ntfy
+url = http://127.0.0.1:9/never-pushed
+follows = ann
 """
 NAMES = ("ann", "bob", "cat")
+NOW = 1_800_000_000
+DAILY = xb.Schedule("day", 8 * 3600 + 7 * 60)  # It is not due at NOW in any zone.
+CALL = {"tool": "calculate", "arguments": {}, "globs": []}
 WRITES = "write fsync replace unlink mkdir rmdir ftruncate link".split()
 READS = "open read listdir stat fstat statvfs".split()
 
@@ -69,7 +76,8 @@ class Disk:
 
 @pytest.fixture
 def disk(monkeypatch):
-    monkeypatch.setattr(xb.time, "time", lambda: 1_800_000_000)
+    monkeypatch.setattr(xb.time, "time", lambda: NOW)
+    monkeypatch.setattr(xb, "boot_moment", lambda: 0)  # Or the stopped clock would seem to step back.
     return Disk(monkeypatch)
 
 
@@ -86,14 +94,18 @@ def contents(post):
             mail = post.inboxes.listing(user, xb.MailQuery(), False)[0]
             seen[user.name] = {
                 "mail": [(each["from"], each["message"], each["status"]) for each in mail],
-                "reminders": [(each["to"], each["message"]) for each in post.reminders.listing(user)],
+                "reminders": [(each["to"], each["message"], each["due"]) for each in post.reminders.listing(user)],
                 "tasks": [(each["message"], each["status"], each["result"]) for each in post.tasks.listing(user)],
                 "notes": [each["content"] for each in post.notes.listing(user)],
+                "list": [each["content"] for each in post.notes.listing(user, "shop")] if post.notes.names() else [],
                 "deliveries": sum(entry.owner == user.id for entry in post.store.folder("deliveries").entries()),
             }
         assert post.store.check() == []
         return seen
 
+    post.perform(bool)  # This starts the timed calls that are due.
+    while post.reminders.started:
+        post.perform(lambda: post.reminders.end_call(post.reminders.started.popleft(), xb.Text("It failed.")))
     return post.perform(gather)
 
 
@@ -116,21 +128,44 @@ def history(seed):
             elif kind == "end" and tasks:
                 post.tasks.reply(user, tasks[0], "completed" if name == "cat" else "cancelled", text, None)
             elif kind == "remind":
-                post.reminders.set(user, other, text, 1_800_000_000 + rng_due)
+                post.reminders.set(user, other, text, due)
+            elif kind == "call":
+                post.reminders.set(user, "", text, due, CALL)
+            elif kind == "move":
+                post.reminders.move(user, xb.ReminderQuery(to=name), "in 2 hours")
+            elif kind == "cancel":
+                post.reminders.recall(user, xb.ReminderQuery("all"))
             elif kind == "note":
-                post.notes.add(user, text)
+                post.notes.add(user, list_name, [text, text + "b"])
             elif kind == "clear":
-                post.notes.clear(user, 0)
+                post.notes.clear(user, list_name, 0, "")
+            elif kind == "strike":
+                for note in post.notes.listing(user, list_name)[:1]:
+                    post.notes.clear(user, list_name, note["number"], "")
+            elif kind == "undo":
+                post.notes.undo(user, list_name)
+            elif kind in ("delivered", "undelivered"):
+                delivery = post.deliveries.next(post.directory.user(hooked).id, hook)
+                if delivery and kind == "delivered":
+                    post.deliveries.succeed(delivery)
+                elif delivery:
+                    post.deliveries.fail(delivery, xb.Text("Refused."))
             elif kind == "read":
                 handout = post.inboxes.take(user, xb.MailQuery(limit=1))
                 post.inboxes.receipts.append((handout, True))
                 post.inboxes.settle_receipts()
 
-        rng_due = rng.choice([-1, -1, 1000])
+        due = xb.Due(NOW + rng.choice([-1, -1, 1000]), rng.choice([None, DAILY]))
+        list_name, (hooked, hook) = (
+            rng.choice(["", "shop", "shop"]),
+            rng.choice([("dad", xb.PUSH), ("bob", "on_message")]),
+        )
         return kind, lambda post: post.perform(lambda: work(post))
 
-    kinds = "send send send read read read recall task task claim end end remind remind note note clear".split()
-    return [step(rng.choice(kinds), rng.choice(NAMES), rng.choice([*NAMES, "all"]), f"第{n}条") for n in range(30)]
+    kinds = "send read read recall claim end remind note clear".split()
+    kinds += "call move cancel strike undo delivered undelivered".split()
+    kinds = ["send", "note", "remind", "task", *rng.sample(kinds, len(kinds))]  # The first give the rest work to do.
+    return [step(kind, rng.choice(NAMES), rng.choice([*NAMES, "all"]), f"第{n}条") for n, kind in enumerate(kinds)]
 
 
 def without_history(state):
@@ -179,6 +214,35 @@ def test_at_whichever_step_it_stops_a_change_is_made_whole_or_not_at_all(tmp_pat
             shutil.rmtree(home)
             if not was_reached:
                 break
+
+
+@pytest.mark.parametrize("failure", FAILURES)
+@pytest.mark.parametrize("repeat", [None, DAILY], ids=["once", "daily"])
+@pytest.mark.parametrize("call", [None, CALL], ids=["reminder", "call"])
+def test_what_falls_due_comes_once_at_whichever_step_it_stops(tmp_path, disk, failure, repeat, call):
+    def see_through(post):
+        post.perform(bool)
+        while post.reminders.started:
+            made.append(post.reminders.started.popleft())
+            post.perform(lambda: post.reminders.end_call(made[-1], None))
+
+    (error, lasts), post = FAILURES[failure], office(tmp_path / "start")
+    post.perform(lambda: post.reminders.set(post.directory.user("ann"), "all", "tea", xb.Due(NOW - 1, repeat), call))
+    for at in itertools.count(1):
+        home, made = shutil.copytree(tmp_path / "start", tmp_path / "trial"), []
+        post = office(home)
+        _, was_reached = disk.attempt(lambda post=post: see_through(post), error, at, lasts)
+        see_through(office(home))
+        state = contents(office(home))
+        assert len(state["ann"]["reminders"]) == bool(repeat), at
+        if call:
+            told = ["may or may not" in words for _, words, _ in state["ann"]["mail"]]
+            assert (len(made), told) in [(1, []), (1, [True]), (0, [True])], at
+        else:
+            assert [len(state[name]["mail"]) for name in ("bob", "cat", "dad")] == [1, 1, 1], at
+        shutil.rmtree(home)
+        if not was_reached:
+            break
 
 
 @pytest.mark.parametrize("failure", FAILURES)

@@ -39,7 +39,7 @@ def agents(home, *names):
     return clients
 
 
-def ask(agent, tool, **arguments):
+def ask(agent, tool, /, **arguments):
     """An agent's successful call, parsed. A notice of new mail comes as a later item and is left out."""
     result = agent.call(tool, arguments)
     assert not result.is_error, result
