@@ -92,6 +92,12 @@ def tries(service, count):
     wait_for(lambda: len(service.requests) >= count, f"{count} tries")
 
 
+def time_out(link, clock):
+    link.ping()  # By now the request's deadline is set.
+    clock.hurry(40)
+    link.ping()  # Wakes the bridge.
+
+
 # The services
 
 
@@ -425,9 +431,13 @@ def test_a_web_page_for_an_answer_gets_three_tries(speaker, phone):
 
 
 def test_no_answer_in_time_gets_three_tries(speaker, clock, phone, gate):
-    phone.script = [lambda request: clock.hurry(40) or gate.wait() and phone.no(503)] * 9
+    phone.script = [lambda request: gate.wait() and phone.no(503)] * 9
     ann = speaker(phone.section())
-    wait_outbox(ann, send(ann, "dad", "hello"), "not delivered")
+    key = send(ann, "dad", "hello")
+    for count in (1, 2, 3):
+        tries(phone, count)
+        time_out(ann, clock)
+    wait_outbox(ann, key, "not delivered")
     assert len(phone.requests) == 3
 
 
@@ -443,8 +453,7 @@ def test_an_outage_in_which_connecting_hangs_is_waited_out(own, speaker, clock, 
             with contextlib.suppress(TimeoutError):
                 held.enter_context(silent.accept()[0])
             assert heard(ann) == []
-            clock.hurry(40)
-            ann.ping()
+            time_out(ann, clock)
     own(WebServer(port=port, tls=ca.server())).route("/message", {})
     wait_outbox(ann, key, "delivered")
 

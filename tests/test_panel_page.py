@@ -395,7 +395,8 @@ def test_every_screen_fits_a_phone_and_labels_its_controls(connect, panel, local
 
 
 def test_a_contact_is_added_tested_seen_to_fail_and_removed(home, own, connect, panel):
-    link, robot = connect(), own(DingTalk())
+    connect()
+    robot = own(DingTalk())
     page = panel("mail", viewport={"width": 390, "height": 844})
     contacts, dialog = card(page, "Contacts"), page.locator("dialog")
     press(contacts, "New contact")
@@ -412,7 +413,7 @@ def test_a_contact_is_added_tested_seen_to_fail_and_removed(home, own, connect, 
     assert len(robot.shown) == 1
 
     robot.script = [robot.no(310000, MARKUP)] * 2
-    link.ok("send_message", {"to": "爸爸", "content": "hello"})
+    home.bridge.http("/api/mail", {"to": "爸爸", "content": "hello"})
     expect(contacts.locator(".bad")).to_contain_text(f"310000 {MARKUP}")
     assert page.evaluate("document.documentElement.scrollWidth") <= 390
     press(contacts, "Send a test")
