@@ -403,7 +403,7 @@ def test_a_push_is_retried_until_it_is_a_day_old(home, speaker, clock, phone):
     tries(phone, len(phone.requests) + 3)
     assert f"{key} being sent]" in outbox(ann)
     assert "still trying" in contacts(home)["dad"]["error"]
-    assert home.log.count("503") == 1
+    assert wait_for(lambda: home.log.count("HTTP 503")) == 1
     clock.age(2 * HOUR)
     assert "503" in told(ann)
     assert f"{key} not delivered]" in outbox(ann)

@@ -100,6 +100,7 @@ def test_a_webhook_that_refuses_is_not_asked_again_and_the_mail_stays(home, clou
         ((_, notice),) = heard(ann, wait_seconds=15)
         assert notice.startswith(f'"{text}" is in the mailbox of bob, but its webhook failed.')
     assert posted(web) == ["one", "two"]
+    wait_for(lambda: "given up" in home.log)
     for shown in (notice, home.log, home.cli("status", ok=None).text, home.cli("doctor", ok=False).text):
         assert "HTTP 404" in shown
         assert "secret-topic-123" not in shown
