@@ -1226,6 +1226,8 @@ class TimePhrase:
         self._scan(starting.group("rest") if starting else text)
 
     def _refusal(self, why: Text) -> Fault:
+        if self._now < CLOCK_FLOOR:
+            return Fault(why)
         now = local_time(self._now), weekday(day_and_seconds(self._now, Family.zone)[0])
         return Fault(
             why
@@ -1233,7 +1235,7 @@ class TimePhrase:
         )
 
     def _take_zone(self, text: str) -> str:
-        is_dated = re.match(r"\d{4}-", text)  # Otherwise 8:00-09:00 is from eight to nine.
+        is_dated = re.match(r"\d{4}[-/年]", text)  # Otherwise 8:00-09:00 is from eight to nine.
         offset = rf"(?:(?:utc|gmt)[+-]\d\d?(?::?\d\d)?|[+{'-' if is_dated else ''}]\d\d:?\d\d)"
         found = re.search(rf"北京时间|(?<=:\d\d)(?:\.\d+)? ?(z|utc|gmt|{offset})$", text)
         if not found:
@@ -1869,7 +1871,7 @@ class Log:
 
     def _add(self, rate: Rate, text: str) -> None:
         missed, rate.missed = rate.missed, 0
-        line = f"{time.strftime('%Y-%m-%d %H:%M:%S')} {text}" + (
+        line = f"{local_time(time.time(), '%Y-%m-%d %H:%M:%S')} {text}" + (
             f" (after {missed} lines left out)\n" if missed else "\n"
         )
         self.recent.append((next(self._numbers), line))
@@ -2950,7 +2952,7 @@ class Ini:
 
     HEADER = re.compile(r"\[\s*([^\s\]]+)(\s[^\]]*|)\]\s*(?:[#;].*)?$")
     # One that was commented out while its keys were not, and that no other has taken the place of.
-    LOST_HEADER = re.compile(r"(?!\[).*\n[#;]+ *\[(endpoint|agent|contact|upstream|tool) .*\]\n\w")
+    LOST_HEADER = re.compile(r"(?!\[\w+ ).*\n[#;]+ *\[(endpoint|agent|contact|upstream|tool) .*\]\n\w")
     DELIMITERS = ("=", ":", "＝", "：")
     EXPECTED = Text("expected [section] or key = value.", "应写成 [段名]（英文方括号）或 键 = 值。")
     NOT_FOR_JSON = Text(" JSON goes into the panel, or to `import`.", "JSON 请粘贴到面板的“服务”页，或用 import。")
@@ -3635,6 +3637,13 @@ class ConfigReader:
             if all(holders.get(claim, section) == section for claim in claims_of(built)):
                 holders.update(dict.fromkeys(claims_of(built), section))
                 sections[section] = built
+        tokens = {getattr(built, "token", ""): section for section, built in sections.items()}
+        for section, built in sections.items():
+            other = tokens.get(getattr(built, "context_token", "") or None, "")
+            if other:
+                reason = Text(f"[{other}] already has this token.", f"[{other}] 已经用了这个 token。")
+                self._report(section, "context_token", reason, Cause.EXISTS)
+                sections[section] = dataclasses.replace(built, context_token="")
         return sections
 
     def _expand(self, text: str) -> str:
@@ -4277,13 +4286,14 @@ class Interrupter:
     """Lets the loop cut off the request that a thread is blocked in."""
 
     def __init__(self) -> None:
-        self.is_cut = False
+        self.is_cut = self.has_connected = False
         self._sock: Optional[socket.socket] = None
         self._lock = threading.Lock()
 
     def hold(self, sock: Optional[socket.socket]) -> None:
         with self._lock:
             self._sock = sock
+            self.has_connected |= bool(sock)
         if sock and self.is_cut:
             raise Fault(CANCELLED)
 
@@ -4522,6 +4532,11 @@ async def download(
 
     try:
         return await within(timeout, in_thread(fetch))
+    except Fault as fault:
+        interrupter.cut()  # First, so that what has not left by now never will.
+        if fault.cause is Cause.TIMEOUT and not interrupter.has_connected:
+            raise Unsent(fault.text.en, fault.text.zh, Cause.TIMEOUT) from None
+        raise
     finally:
         interrupter.cut()
         site.close()
@@ -4905,6 +4920,11 @@ TYPES: Dict[str, Tuple[type, ...]] = {
 }
 NOTHING = ("", "null", "none")  # What models write for a number or a list that they do not mean to give.
 DUMMY_ARGUMENTS = ("random_string", "dummy")  # Some models cannot call a tool with no argument at all.
+
+
+def unless_blank(word: str) -> str:
+    """For an optional name or id, which no one would call "null"."""
+    return "" if fold(word) in NOTHING else word
 
 
 def read_number(value: Any) -> Union[int, float]:
@@ -5626,7 +5646,7 @@ class Signature:
             if value is None and parameter.default is REQUIRED:
                 raise missing_argument(name)
             if name not in arguments:
-                if parameter.arg.never_blank and name in map(loosely, given):
+                if parameter.arg.never_blank and (name in map(loosely, given) or "" in given.values()):
                     bound[parameter.keyword] = TYPES[parameter.kind][0]()
                 continue
             if not parameter.takes(value):
@@ -7461,6 +7481,10 @@ class Directory:
         present = (user for user in self.people.values() if user.id == key)
         return next(present, None) or User(key, self._records.get(key, {}).get("name", "?"))
 
+    def is_removed(self, key: str) -> bool:
+        is_back = any(user.id == key for user in self.people.values())
+        return bool(self._records.get(key, {}).get("removed")) and not is_back
+
     def household(self) -> List[User]:
         return [user for user in self.people.values() if user.kind in ("endpoint", "contact")]
 
@@ -7495,12 +7519,17 @@ class Directory:
         return readings[:2]
 
     def recipients(self, sender: User, to: str) -> List[User]:
+        to = ", ".join(map(str, as_list(json_or(to)))) or to  # A model may give several as a list.
         wanted, peers = fold(unquoted(to)), peers_of(sender.name, self.people)
         readings = self._readings(sender, wanted) if 0 < len(wanted) <= MAX_ADDRESS else []
         if len(readings) == 1:
             return list(dict.fromkeys(readings[0]))
+        strangers = [name for name in AND.split(wanted[:MAX_ADDRESS]) if not self._called(sender, name)]
+        if 0 < len(strangers) < len(AND.split(wanted[:MAX_ADDRESS])):
+            to = ", ".join(strangers)
         to, names = clip(to, MAX_NAME), some_names(peers or [self.people[ADMIN]])
         if readings:
+            names = some_names(user for user in self.people.values() if (user in readings[0]) != (user in readings[1]))
             raise Fault(f"{to} may mean more than one. Choose from: {names}.", f"“{to}”不止一个，请从中选：{names}。")
         if HOUSEHOLD.fullmatch(simplified(wanted)) and set(peers) & set(self.household()):
             return [user for user in self.household() if user in peers]
@@ -7612,11 +7641,10 @@ class Mail:
 
     def _last_sender(self, user: User, reply_to: str) -> List[User]:
         """Of the message that is being answered: the one named, or else the last that they have heard."""
-        present = {each.id: each for each in self._directory.people.values() if each != user}
         letters = [e for e in self._store.folder(box_of(user)).entries("message") if e.state != RECALLED]
         letters = [entry for entry in letters if entry.owner != user.id]
         letters.sort(key=lambda entry: (entry.id == reply_to, entry.state != UNREAD))
-        return [present[entry.owner] for entry in letters[-1:] if entry.owner in present]
+        return [self._directory.user(self._directory.by_id(entry.owner).name) for entry in letters[-1:]]
 
     def send(self, sender: User, to: str, content: str, extra: Json) -> Tuple[str, List[User], List[User]]:
         """Gives the message's id, those who got it, and those whose mailbox was full."""
@@ -8002,6 +8030,7 @@ class Reminders:
         self._running: Set[str] = set()
         self._next_due = math.inf
         self._boot_moment: Optional[float] = None  # When we last looked.
+        self._zone = ""  # Likewise.
         self._backoff = Backoff("a reminder is held up", longest=30)
         self._stuck: Set[str] = set()  # Those that the disk failed on. They wait, and keep back no other.
         self._retry_at = 0.0
@@ -8029,6 +8058,7 @@ class Reminders:
     def _save(self, entry: Entry, row: Json, due: Due, earlier: Optional[Entry] = None) -> Tuple[Json, List[User]]:
         timer = {"boot": boot_id(), "after_boot": due.moment - boot_moment()} if due.is_timer else None
         row = {**row, "due": due.moment, "repeat": due.repeat and due.repeat._asdict(), "timer": timer}
+        row["zone"] = due.repeat and str(Family.zone)
         row, entry = {k: v for k, v in row.items() if v is not None}, entry._replace(tag=due_tag(max(0, due.moment)))
         self._store.commit(rewrite("reminders", earlier, entry, row) if earlier else [put("reminders", entry, row)])
         return self._view((entry, row)), list(map(self._directory.by_id, row["for"]))
@@ -8087,7 +8117,10 @@ class Reminders:
         ]
         names = "; ".join(lines[:5]) + "…" * (len(lines) > 5)
         if found:
-            raise Fault(f"Several fit, so give one's msg_id: {names}", f"有多个符合，请用 msg_id 指明：{names}")
+            raise Fault(
+                f"Several fit. Give more of its words, or msg_id: {names}",
+                f"有多个符合，请说得更具体，或给出 msg_id：{names}",
+            )
         others = Text(f" There are: {names}", f"现有：{names}") if names else Text()
         raise Fault(Text("No such reminder is waiting.", "没有这样的待发提醒。") + others, cause=Cause.MISSING)
 
@@ -8106,13 +8139,20 @@ class Reminders:
         self._store.commit(steps)
         return views
 
-    def move(self, user: User, query: ReminderQuery, when: str) -> Tuple[Json, List[User]]:
+    def move(self, user: User, query: ReminderQuery, when: str, call: Optional[Json] = None) -> Tuple[Json, List[User]]:
         """One that is named by its id may also get new words and recipients."""
         entry, row = reminder = self._the_one(user, query)
         if entry.owner != user.id and (row["for"] != [user.id] or (query.key and query.to)):
             raise Fault("Only whoever set it can change it for others.", "只有设置它的人能替别人修改。")
-        due = TimePhrase(when, time.time()).due(due_of(reminder)) if when else due_of(reminder)
-        if query.key and query.words.strip():
+        if call and to_json(call) != to_json(row.get("call")):
+            raise Fault("To change what it runs, recall it and set another.", "要改执行的内容，请先取消再重新设置。")
+        was = due_of(reminder)
+        due = TimePhrase(when, time.time()).due(was) if when else was
+        is_same_day = len({day_and_seconds(each.moment, Family.zone)[0] for each in (was, due)}) == 1
+        is_instead = due.repeat and due.repeat == was.repeat and is_same_day and not due.is_timer
+        row = {**row, "instead_of": max(was.moment, row.get("instead_of", 0)) if is_instead else None}
+        only_names_it = when and best_fits(query.words[:MAX_ADDRESS], [row["content"]], str)
+        if query.key and query.words.strip() and not only_names_it:
             row = {**row, "content": new_letter(user, query.words, "", {})["content"], "is_wordless": None}
         elif row.get("is_wordless") and "call" not in row:
             row = {**row, "content": tr("Time is up", "时间到了")}
@@ -8142,6 +8182,16 @@ class Reminders:
         self._store.commit([step for step in steps if step.source != step.target], together=False)
         self._boot_moment = booted
 
+    def _follow_zone(self) -> None:
+        """Keep each repeat's wall time when the setting is changed."""
+        zone, now = str(Family.zone), time.time()
+        for entry, row in list(self._store.rows("reminders", self._waiting())):
+            due = due_of((entry, row))
+            if due.repeat and row.get("zone", zone) != zone and due.moment > now and not due.is_timer:
+                after = max(now, due.moment - DAY + 1)  # It may be set to start later.
+                self._save(entry, row, due._replace(moment=due.repeat.next_after(after)), entry)
+        self._zone = zone
+
     @staticmethod
     def _retimed(entry: Entry, moment: float) -> Step:
         return Step(f"reminders/{entry.name()}", f"reminders/{entry._replace(tag=due_tag(moment)).name()}")
@@ -8155,6 +8205,8 @@ class Reminders:
             self._stuck.clear()
         if self._has_clock_stepped() and not self._attempt("clock", self._follow_clock):
             return
+        if "call" in self._ours and self._zone != str(Family.zone) and time.time() > CLOCK_FLOOR:
+            self._attempt("zone", self._follow_zone)
         for entry in itertools.takewhile(lambda entry: int(entry.tag) <= time.time() * 1000, self._waiting()):
             self._attempt(entry.id, functools.partial(self._fire, entry))
 
@@ -8183,8 +8235,11 @@ class Reminders:
                 )
                 return
             this: Json = {**row, "due": due.moment, "repeat": None, "timer": None}
-            if due.repeat:  # After downtime it comes once, and goes on from now.
-                moment = due.repeat.next_after(time.time())
+            if entry.state == "call" and self._directory.is_removed(entry.owner):  # No one could ever cancel it.
+                due = due._replace(repeat=None)
+            if due.repeat:  # After downtime it comes once, and goes on from now; a call, from what is not too late.
+                now = time.time() - self.LATEST_CALL * (entry.state == "call")
+                moment = due.repeat.next_after(max(now, due.moment, row.get("instead_of", 0)))
                 this["id"] = f"{entry.id}-{int(due.moment)}"
                 steps = [self._retimed(entry, moment)]
                 if due.is_timer:  # It was put off once, and is on the clock again.
@@ -8209,16 +8264,14 @@ class Reminders:
     def _thin_out(self, key: str, users: List[User]) -> None:
         for box in (box_of(user) for user in users if user.kind != "contact"):
             unread = [entry for entry in self._store.folder(box).entries(key + "-") if entry.state == UNREAD]
-            self._store.tidy([restate(box, entry, READ) for entry in unread[: -self.MAX_UNREAD]])
+            self._store.tidy([delete(box, entry) for entry in unread[: -self.MAX_UNREAD]])
 
     def end_call(self, reminder: Reminder, failure: Optional[Text]) -> None:
         entry, row = reminder
         if failure:
             creator, when = self._directory.by_id(entry.owner), local_time(due_of(reminder).moment, "%m-%d %H:%M")
             what = one_line(row["content"], 60)
-            text = tr(f'The timed call "{what}" of {when} failed. ', f"{when} 的定时操作“{what}”没有成功。") + str(
-                failure
-            )
+            text = tr(f'The timed call "{what}" of {when}: {failure}', f"{when} 的定时操作“{what}”：{failure}")
             self._mail.post(new_letter(creator, text, "notice", {}), [creator], [delete("reminders", entry)])
         else:
             self._store.commit([delete("reminders", entry)])
@@ -8384,10 +8437,13 @@ class Tasks:
         self.end_work("", "failed", text)
 
 
+SEVERAL_THINGS = r"[、,，和跟\n]|\band\b"
+
+
 def list_key(name: str) -> str:
     """The same for 购物, 我的购物清单 and 購物單, and for "shopping" and "the shopping list"."""
     name = fold(re.sub(r"^(?:the|my|our) ", "", simplified(unquoted(name)), flags=re.I))
-    return re.sub(r"^(?:我们?|家里)的(?=.)|(?<=.)(?:清单|列表|单子|单|-?list)$", "", name)
+    return re.sub(r"^(?:我们?|家里)的(?=.)|(?<=.)(?:清单|列表|单子|单|[-_]?list)$", "", name)
 
 
 def some_notes(contents: Sequence[str]) -> str:
@@ -8398,7 +8454,7 @@ class Notes:
     """A user's own notes, and the named lists that all share.
 
     A note is "kept", or "gone-N-USER" after a user's deletion number N, from where it can be brought back. It keeps its
-    place in each user's numbering until they read the list again. That leaves a file "seen-N-USER" among the notes.
+    place in each user's numbering until they read the list again. What they read is in a file "seen-0-USER".
     """
 
     MAX_COUNT, MAX_LENGTH = 1000, 10_000  # In one list.
@@ -8418,7 +8474,7 @@ class Notes:
     def _existing(self, user: User, name: str) -> Folder:
         folder = self._folder(user, name)
         if name and not folder.names:
-            names = ", ".join(self.names()) or "-"
+            names = some_notes(self.names()) or "-"
             raise Fault(f"There is no list {name}. There are: {names}.", f"没有“{name}”这个清单。现有：{names}。")
         return folder
 
@@ -8435,19 +8491,24 @@ class Notes:
     def _marks(folder: Folder, state: str, user: Optional[User] = None) -> List[Entry]:
         return [entry for entry in folder.entries(state + "-") if not user or entry.state.endswith("-" + user.id)]
 
-    def _numbered(self, folder: Folder, user: User) -> List[Entry]:
-        seen = max(map(self._deletion, self._marks(folder, "seen", user)), default=0)
-        return [
-            e for e in folder.entries() if e.state == "kept" or (e.state[:4] == "gone" and self._deletion(e) > seen)
-        ]
+    def _seen(self, folder: Folder, user: User) -> Json:
+        return next((row for _, row in self._store.rows(folder.path, self._marks(folder, "seen", user))), {})
+
+    def _numbered(self, folder: Folder, user: User) -> List[str]:
+        """The ids that a user last read; then what has been added since; then what was brought back."""
+        seen = self._seen(folder, user)
+        added = (entry for entry in folder.entries() if entry.number > seen.get("last", 0))
+        others = itertools.chain(added, folder.entries("kept"))
+        return list(dict.fromkeys([*seen.get("ids", ()), *(entry.id for entry in others)]))
 
     def _renumber(self, folder: Folder, user: User) -> None:
-        gone = [entry for entry in self._numbered(folder, user) if entry.state != "kept"]
-        if gone:
-            mark = Entry(0, "mark", user.id, "mark", f"seen-{max(map(self._deletion, gone))}-{user.id}")
-            steps = [restate(folder.path, entry, mark.state) for entry in self._marks(folder, "seen", user)]
+        kept, last = [e.id for e in folder.entries("kept")], max((e.number for e in folder.entries()), default=0)
+        row = {"time": 0, "content": "", "ids": kept, "last": last}
+        if folder.names and row != self._seen(folder, user):
+            mark, marks = Entry(0, "mark", user.id, "mark", f"seen-0-{user.id}"), self._marks(folder, "seen", user)
+            steps = rewrite(folder.path, marks[0], mark, row) if marks else [put(folder.path, mark, row)]
             with contextlib.suppress(OSError):  # Then the numbers have gaps, and are right all the same.
-                self._store.commit(steps or [put(folder.path, mark, {"time": 0, "content": ""})])
+                self._store.commit(steps)
 
     def add(self, user: User, name: str, contents: List[str]) -> Tuple[int, int]:
         """Gives the last one's number, and how many there are now."""
@@ -8468,25 +8529,26 @@ class Notes:
                 )
             self._renumber(folder, user)
         self._directory.enrol(user)
-        steps = []
+        seen, steps = self._seen(folder, user), []
+        before = len(seen.get("ids", ())) + sum(entry.number > seen.get("last", 0) for entry in folder.entries())
         for content in contents:
             entry = Entry(self._store.next_number(folder.path), random_id(), user.id, "note", "kept")
             row = {"time": int(time.time()), "content": content, **({"list": check_name(name)} if name else {})}
             steps.append(put(folder.path, entry, row))
         self._store.commit(steps)
-        return len(self._numbered(self._folder(user, name), user)), count
+        return before + len(contents), count
 
     def listing(self, user: User, name: str = "") -> List[Json]:
         folder = self._existing(user, name)
         self._renumber(folder, user)
         rows = list(self._store.rows(folder.path, folder.entries("kept")))
-        numbers = {entry: number for number, entry in enumerate(self._numbered(folder, user), 1)}
-        return [{**row, "number": numbers[entry]} for entry, row in rows]
+        numbers = {key: number for number, key in enumerate(self._numbered(folder, user), 1)}
+        return [{**row, "number": numbers[entry.id]} for entry, row in rows]
 
     def _meant(self, kept: List[Tuple[Entry, Json]], words: str) -> List[Tuple[Entry, Json]]:
         """The one that these words mean, or one for each of several things that they name."""
         found = best_fits(words, kept, lambda pair: pair[1]["content"])
-        parts = [] if found else list(filter(str.strip, re.split(r"[、,，和跟\n]|\band\b", words)))
+        parts = [] if found else list(filter(str.strip, re.split(SEVERAL_THINGS, words)))
         if 1 < len(parts) <= 50:
             return list(dict(pair for part in parts for pair in self._meant(kept, part)).items())
         contents, words = list(dict.fromkeys(row["content"] for _, row in found)), one_line(words.strip(), 30)
@@ -8496,11 +8558,21 @@ class Notes:
                 f"有多项符合“{words}”，请说明是哪个：{some_notes(contents)}",
             )
         if not contents:
-            names = ", ".join(self.names())
-            advice = Text(f" The shared lists are: {names}.", f"共享清单有：{names}。") if names else Text()
+            names = some_notes(self.names())
+            is_private = not any("list" in row for _, row in kept)
+            advice = (
+                Text(f" The shared lists are: {names}.", f"共享清单有：{names}。") if names and is_private else Text()
+            )
             raise Fault(
                 Text(f"{words} is not there, so nothing was deleted.", f"里面没有“{words}”，没有删除任何内容。")
                 + advice
+            )
+        things = re.split(SEVERAL_THINGS, contents[0])
+        if "list" in found[0][1] and len(things) > 1 and not re.search(SEVERAL_THINGS, words):
+            whole = one_line(contents[0], 60)
+            raise Fault(
+                f'Nothing was deleted: that is only part of "{whole}". To delete all of it, give all its words.',
+                f"没有删除：这只是“{whole}”的一部分。要删掉整项，请说出完整内容。",
             )
         return found[:1]
 
@@ -8510,13 +8582,18 @@ class Notes:
         going = list(self._store.rows(folder.path, folder.entries("kept")))
         if number:
             numbered = self._numbered(folder, user)[number - 1 : number]
-            going = [pair for pair in going if pair[0] in numbered]
+            going = [pair for pair in going if pair[0].id in numbered]
             if not going:
                 raise Fault(
                     f"There is no number {number} now. Read it with list_notes.",
                     f"现在没有第 {number} 条，请先用 list_notes 查看。",
                 )
-        going = self._meant(going, words[: self.MAX_LENGTH]) if words else going
+            if words and not best_fits(words[: self.MAX_LENGTH], going, lambda pair: pair[1]["content"]):
+                what = one_line(going[0][1]["content"], 60)
+                raise Fault(
+                    f"Number {number} is {what}, so nothing was deleted.", f"第 {number} 条是“{what}”，没有删除。"
+                )
+        going = self._meant(going, words[: self.MAX_LENGTH]) if words and not number else going
         deletion = max(int(time.time() * 1000), 1 + max(map(self._deletion, folder.entries()), default=0))
         self._directory.enrol(user)
         self._store.commit([restate(folder.path, entry, f"gone-{deletion}-{user.id}") for entry, _ in going])
@@ -8792,9 +8869,9 @@ class Courier:
             is_old = time.time() - message["created_at"] > DAY and sum(failures.values()) >= self.LEAST_TRIES
             if is_old or failures[type(fault)] >= self.TRIES.get(type(fault), math.inf):
                 raise fault
-            await asyncio.sleep(fault.seconds if isinstance(fault, Later) else 0)
+            pause = max(backoff.delay(runtime.config.bridge), fault.seconds if isinstance(fault, Later) else 0)
             is_changed = functools.partial(self._has_changed, delivery.owner, member)  # That may be the remedy.
-            await runtime.changed.until(is_changed, backoff.delay(runtime.config.bridge))
+            await runtime.changed.until(is_changed, pause)
 
     def _has_changed(self, key: str, member: object) -> bool:
         return bool(self._member(key) != member)
@@ -8839,7 +8916,8 @@ class Courier:
         try:
             return await download(site, "POST", {"Content-Type": "application/json"}, body, seconds)
         except Fault as fault:
-            raise Doubtful(fault.text) if fault.cause is Cause.TIMEOUT and not may_repeat else fault from None
+            is_unanswered = fault.cause is Cause.TIMEOUT and not isinstance(fault, Unsent)
+            raise Doubtful(fault.text) if is_unanswered and not may_repeat else fault from None
 
     async def _post_to(self, url: str, message: Json) -> None:
         is_ntfy = re.search(r"//ntfy\.|[?&](tpl|template)=", url)
@@ -8847,6 +8925,10 @@ class Courier:
         page = await self._request(url, {}, payload, self.HOOK_SECONDS, False)
         if page.status > 303:
             check_push_answer(PushService("", ""), page)
+        robots = (each for each in PUSH_SERVICES.values() if each.success and re.search(each.where, url))
+        robot = PUSH_SERVICES["wecom"] if "errcode" in as_dict(json_or(page.body)) else next(robots, None)
+        if robot:  # It wanted a [contact], and refuses under HTTP 200.
+            check_push_answer(robot, page)
 
     async def _run(self, delivery: Entry, member: Member, message: Json) -> None:
         post, config, payload = self._post, self._runtime.config, hook_payload(message).decode() + "\n"
@@ -9812,9 +9894,11 @@ LIST = hint("A list that all share, such as shopping", "全家共享的清单名
 
 @builtin("system", "Save a private note, or add to a list.", "记一条私人笔记，或加到清单。", list_=LIST)
 async def add_note(caller: Caller, content: str, list_: str = "") -> str:
-    post = caller.runtime.post
-    # Each thing by itself, so that striking off one does not take the others.
-    contents = [part.strip() for part in re.split("[、\n]", content) if part.strip()] if list_ else [content]
+    post, list_ = caller.runtime.post, unless_blank(list_)
+    # Each thing by itself, so that striking off one does not take the others. Between longer parts, a comma is prose.
+    parts = re.split(r"[、\n，]|,(?!\d)", content)
+    parts = parts if all(len(json_bytes(part)) <= 20 for part in parts) else re.split("[、\n]", content)
+    contents = [part.strip() for part in parts if part.strip()] if list_ else [content]
     number, count = await post.run_as(caller.member.user, post.notes.add, list_, contents)
     if not list_:
         return tr(f"Saved as note {number}.", f"已记下，是第 {number} 条笔记。")
@@ -9824,7 +9908,7 @@ async def add_note(caller: Caller, content: str, list_: str = "") -> str:
 
 @builtin("system", "Read my notes, or a shared list.", "查看我的笔记，或共享清单。", list_=LIST)
 async def list_notes(caller: Caller, list_: str = "") -> str:
-    post = caller.runtime.post
+    post, list_ = caller.runtime.post, unless_blank(list_)
     notes = await post.run_as(caller.member.user, post.notes.listing, list_)
     if list_:
         lines = [f"{note['number']}. {note['content']}" for note in notes]
@@ -9853,6 +9937,7 @@ async def clear_notes(
     undo: bool = False,
 ) -> str:
     post, user = caller.runtime.post, caller.member.user
+    content, list_ = content and unless_blank(content), list_ and unless_blank(list_)
     if undo:
         back = some_notes(await post.run_as(user, post.notes.undo, list_ or ""))
         return tr(f"Brought back: {back}", f"已恢复：{back}")
@@ -9867,8 +9952,8 @@ async def clear_notes(
         return tr("There was nothing to delete.", "本来就是空的。")
     count, what = len(gone), some_notes(gone)
     return tr(
-        f"Deleted {count} note(s): {what}. undo=true brings that back.",
-        f"已删除 {count} 条：{what}。可以撤销（undo=true）。",
+        f"Deleted {count} {'item' if list_ else 'note'}(s): {what}. That can be undone.",
+        f"已删除 {count} 条：{what}。可以撤销。",
     )
 
 
@@ -10739,7 +10824,8 @@ async def remind(
     tool: str = "",
     arguments: Optional[Json] = None,
 ) -> str:
-    post, user, key = caller.runtime.post, caller.member.user, unquoted(msg_id)
+    post, user = caller.runtime.post, caller.member.user
+    key, at, to, tool = map(unless_blank, (unquoted(msg_id), at, to, tool))
     query, is_move = ReminderQuery(key, content, to, at), action == "move" or bool(key)
     if action == "list":
         waiting = await post.run_as(user, post.reminders.listing, query)
@@ -10751,17 +10837,17 @@ async def remind(
     is_timer = bool(in_seconds) or (in_seconds == 0 and not (at or is_move))
     if (is_timer and at) or not (is_timer or at or (key and (content or to))):
         raise Fault("Give either at or in_seconds.", "请给出 at 或 in_seconds，二选一。")
-    if (arguments and not tool) or (tool and (is_move or fold(to) not in ("", fold(user), *ONESELF))):
-        raise Fault(
-            "A timed call needs tool, and no `to` or msg_id. To change what one runs, recall it.",
-            "定时执行需要 tool，且不带 to 和 msg_id。要改执行的内容，请先取消。",
-        )
+    if (arguments and not tool) or (tool and fold(to) not in ("", fold(user), *ONESELF)):
+        raise Fault("A timed call needs tool, and no `to`.", "定时执行需要 tool，且不带 to。")
+    call = timed_call(caller, tool.strip(), arguments or {}) if tool else None
     when = f"{min(in_seconds or 0, 9e8):.3f}s" if is_timer else at
     if is_move:
-        reminder, users = await post.run_as(user, post.reminders.move, query._replace(at=""), when)
+        reminder, users = await post.run_as(user, post.reminders.move, query._replace(at=""), when, call)
     else:
-        call = timed_call(caller, tool.strip(), arguments or {}) if tool else None
-        content = content or (clip(" ".join(map(read_string, [tool, *(arguments or {}).values()])), 60))
+        if call and not content:
+            content = clip(
+                " ".join([call["tool"], *(f"{k}={read_string(v)}" for k, v in call["arguments"].items())]), 60
+            )
         due = TimePhrase(when, time.time()).due()
         reminder, users = await post.run_as(user, post.reminders.set, to, content, due, call)
     moment, what = reminder_time(reminder), one_line(reminder["message"], 60)
@@ -12427,7 +12513,7 @@ class Bridge(Runtime):
         door = OWNER._replace(is_exact=isinstance(member, Agent))
         result = await call_as(self, member, door, call["tool"], call["arguments"])
         if result.get("isError"):
-            raise Fault(clip(flatten(result, readable), 1000))
+            raise Fault(Text("It gave an error. ", "出错了。") + Text(clip(flatten(result, readable), 1000)))
 
     async def __aexit__(self, *_: object) -> None:
         await cancel_all(self._tasks)
@@ -12606,7 +12692,11 @@ class Actions:
                 words = Text(f"a delivery failed at {when}. ", f"{when} 有一条没有送达。") + Text(*row["why"])
                 troubles.append((row["to"], row["kind"], row["is_mended"], words))
         return [
-            {"user": users[key].name, "is_mended": is_mended, "words": Text(f"{users[key].name} ({kind}): ") + words}
+            {
+                "user": users[key].name,
+                "is_mended": is_mended,
+                "words": Text(f"{users[key].name}{f' ({kind})' * (kind != PUSH)}: ") + words,
+            }
             for key, kind, is_mended, words in troubles
             if key in users and kind in users[key].hooks
         ]
@@ -13256,8 +13346,10 @@ class Exchange:
             self._serve_api(is_loopback)
 
     def _serve_context(self) -> None:
+        reader = self._panel.bridge.now.toolbox.tools["read_messages"]
         for endpoint in self._config.all(Endpoint):
-            if same_secret(self._token, endpoint.context_token) and endpoint.enabled and endpoint.allows("messages"):
+            may_read = endpoint.enabled and is_offered(reader, endpoint, RELAY)
+            if same_secret(self._token, endpoint.context_token) and may_read:
                 self._send(200, encode_reply(self._perform("context", {"user": endpoint.user}), self._language))
                 return
         raise Denied(401, "/context needs an endpoint's context_token.", "/context 需要某个接入点的 context_token。")
@@ -13831,7 +13923,11 @@ function mailScreen() {
   });
   const update = async () => {
     for (const user of status.users.filter((user) => ![...who.options].some(({ value }) => value === user))) {
-      for (const select of [who, recipient]) select.add(h("option", { value: user }, user));
+      who.add(h("option", { value: user }, user));
+      recipient.add(h("option", { value: user }, user), recipient.length - 1);
+    }
+    for (const option of [...who.options, ...[...recipient.options].slice(0, -1)]) {
+      if (!status.users.includes(option.value)) option.remove();
     }
     draw(contacts, status.contacts, (all) => all.map(contactRow));
     const mail = await api("GET", `mail?user=${encodeURIComponent(who.value)}&outbox=${box.selectedIndex}`);

@@ -6,8 +6,8 @@ import itertools
 import pytest
 
 from support import Authority, Cloud, Home, Proxy, Relay, WebServer, need
-from support.model import Model
 from support.family import Family
+from support.model import Model
 from support.network import isolate_test
 from support.wine import start_wine
 

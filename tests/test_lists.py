@@ -31,7 +31,7 @@ def things(room, list=SHOPPING):
 
 def strike(room, list=SHOPPING, **arguments):
     """Delete, and return what is said to have gone."""
-    return re.search(r": (.*)\. undo", room.ok("clear_notes", list=list, **arguments))[1].split("; ")
+    return re.search(r": (.*)\. That can be undone", room.ok("clear_notes", list=list, **arguments))[1].split("; ")
 
 
 def undo(room, list=""):
