@@ -33,8 +33,10 @@ The sections each use only those above them, except that a tool is handed the Ru
     Tools               doors, tools, calls and results; built-ins as decorated functions
     MCP                 the protocol's two eras
     Upstreams           one JSON-RPC client, three transports, one supervisor
+    Workers             one turn of Codex, Claude Code or any command, and its true outcome
     Store               JSON files under a lock, changed whole or not at all; the upgrade from format 1
-    Post office         the directory, mail, deliveries, reminders, tasks, notes and lists; pushes, hooks and workers
+    Post office         the directory, mail, deliveries, reminders, tasks, notes and lists
+    Errands             what the running bridge does about them: deliveries, and workers here or elsewhere
     Built-ins           files, web, weather, system, dev, shell, messages
     Tool search         terms in two languages, and the index behind find_tools
     Catalogs            which tools each caller has, and the list that fits
@@ -68,10 +70,10 @@ import os
 # Has glibc give large freed blocks back at once, and keep one heap rather than one for each thread.
 MALLOC_TUNING = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_ARENA_MAX": "1"}
 
-OPTIONS_WITH_VALUES = ("--home", "--as", "--tools", "--endpoint")
+OPTIONS_WITH_VALUES = ("--home", "--as", "--tools", "--endpoint", "--worker", "--cwd")
 _words = [word for last, word in zip(sys.argv, sys.argv[1:]) if word[:1] != "-" and last not in OPTIONS_WITH_VALUES]
 
-if __name__ == "__main__" and _words[:1] in (["run"], ["mcp"]) and sys._getframe().f_back is None:
+if __name__ == "__main__" and _words[:1] in (["run"], ["mcp"], ["work"]) and sys._getframe().f_back is None:
     # Compiling this file leaves megabytes that the process never gives back. So the long-running verbs hand the code
     # just compiled to a fresh interpreter, through memory: there is no cache to go stale and nothing to write.
     import marshal
@@ -2200,6 +2202,26 @@ def is_bridge_running(home: str) -> bool:
     return lock is None
 
 
+def ask_bridge(home: str, action: str, arguments: Json, seconds: Optional[float] = None) -> Any:
+    """Have the running bridge perform one of its Actions. See Control, which answers."""
+    request = json_bytes({"action": action, "arguments": arguments, "language": Text.language})
+    give_up, path = time.monotonic() + (seconds or 5), os.path.join(home, "data", "run.json")
+    while True:
+        with contextlib.suppress(FileNotFoundError, ConnectionError, ValueError), open(path, "rb") as file:
+            record = from_json(file.read())
+            sock = socket.create_connection(("127.0.0.1", record["port"]), seconds)
+            break
+        if time.monotonic() > give_up:
+            raise Fault("A bridge is running but does not answer. See its log.", "桥接在运行，但没有回应。请查看日志。")
+        time.sleep(0.05)  # It is just starting.
+    with sock, sock.makefile("rb") as stream:
+        sock.sendall(b"%b%d\n%b" % (record["key"].encode(), len(request), request))
+        reply = as_dict(json_or(stream.read()))
+    if "result" not in reply:
+        raise Fault(reply.get("error") or Text("The bridge stopped before it answered.", "桥接在回应之前停止了。"))
+    return reply["result"]
+
+
 def busy(path: str) -> Fault:
     name = os.path.basename(path)
     return Fault(f"{name} is busy. Try again in a moment.", f"{name} 正忙，请稍后再试。")
@@ -2422,13 +2444,18 @@ async def run_program(
     timeout: float,
     stdin: str = "",
     encoding: str = "utf-8",
+    takes: Callable[[int, bytes], bool] = lambda fd, data: False,
 ) -> Finished:
-    """Run a program to its end. A timeout, a flood of output or a cancellation kills its whole tree."""
+    """Run a program to its end. A timeout, a flood of output or a cancellation kills its whole tree.
+
+    `takes` sees the output as it comes, and says whether it has used it up.
+    """
     output, errors = OutputExcerpt(), OutputExcerpt()
 
     def on_output(fd: int, data: bytes) -> None:
-        (output if fd == 1 else errors).add(data)
-        child.changed.fire()
+        if not takes(fd, data):
+            (output if fd == 1 else errors).add(data)
+            child.changed.fire()
 
     child = Child(on_output)
     try:
@@ -5339,6 +5366,7 @@ class Door(NamedTuple):
     is_exact: bool = False  # A program calls: it gets JSON, and what it sends to an upstream is passed on as it is.
     tells_of_mail: bool = True
     fails_in_text: bool = False
+    longest_wait: float = math.inf  # Seconds that a tool may wait for something to arrive.
     keywords: Words = ("default", "minimum", "maximum", "enum")  # What a schema may keep beyond the plainest.
 
 
@@ -5346,7 +5374,7 @@ CLOUD = Door(is_spoken=True)
 # The self-hosted server reads an MCP error aloud and ends the turn. Only an ordinary result lets the model try again.
 # Its Gemini client throws on any further keyword.
 RELAY = Door(is_spoken=True, fails_in_text=True, keywords=())
-AGENT = Door(is_exact=True)  # stdio and /mcp
+AGENT = Door(is_exact=True, longest_wait=50)  # stdio and /mcp. Clients give up on a call after 60 s or more.
 OWNER = Door(tells_of_mail=False)  # The panel and the command line
 
 
@@ -5441,7 +5469,7 @@ class Caller:
         self.patient = True  # They can wait for something to arrive.
         self.changed = Signal()
         self.room = MB  # Bytes of text that one answer can carry whole.
-        self.longest_wait = math.inf  # Seconds that a tool may wait for something to arrive.
+        self.longest_wait = door.longest_wait
 
 
 class Receipted(NamedTuple):
@@ -5671,11 +5699,12 @@ F = TypeVar("F", bound=Callable[..., Any])
 def builtin(group: str, en: str, zh: str, traits: str = "", **args: Arg) -> Callable[[F], F]:
     """Make a function a tool. Its name and signature are the tool's; it takes the Caller first and returns text.
 
-    The traits are `blocks` (a plain function that must run in a thread), `rare` and `agents` (not for speakers).
+    The traits are `blocks` (a plain function that must run in a thread), `rare` and `agents` (not for speakers). For
+    its MCP annotations, it only reads unless it `changes` something or `destroys` it, and may reach `outside`.
     """
 
     def register(function: F) -> F:
-        assert set(traits.split()) <= {"blocks", "rare", "agents"}
+        assert set(traits.split()) <= {"blocks", "rare", "agents", "changes", "destroys", "outside"}
         BUILTINS[function.__name__] = BuiltinSpec(function, group, Text(en, zh), args, traits)
         return function
 
@@ -5688,7 +5717,13 @@ class Builtin(Tool):
 
     def __init__(self, name: str) -> None:
         self._spec = spec = BUILTINS[name]
-        super().__init__(Source("group", spec.group), name, name, {"description": str(spec.description)})
+        hints = {
+            "readOnlyHint": "changes" not in spec.traits and "destroys" not in spec.traits,
+            "destructiveHint": "destroys" in spec.traits,
+            "openWorldHint": "outside" in spec.traits,
+        }
+        definition = {"description": str(spec.description), "annotations": hints}
+        super().__init__(Source("group", spec.group), name, name, definition)
         self._signature = Signature.of(spec.function, spec.args)
         self._is_async = inspect.iscoroutinefunction(spec.function)
         self.pinned = spec.group in ("messages", OWN)
@@ -6759,6 +6794,269 @@ def name_tools(upstream: Upstream, servers: Sequence[Server], taken: Mapping[str
 
 
 # ======================================================================================================================
+# Workers
+# ======================================================================================================================
+# A Turn is one run of an agent's worker on one task, on the loop. It knows nothing of where the task came from, and so
+# is the same under `run` and under `work`. Both coding programs exit with 0 when they were not allowed to do the work,
+# so the outcome is read from their events. Nothing is ever approved: anyone in the room could say yes.
+
+MAX_CONTENT = 100_000  # Characters in a message or a task; its metadata may have as many again.
+THREAD_ID = re.compile(r"\w[\w-]{0,99}", re.A)  # Of a conversation. It goes into a command.
+SANDBOX_REFUSAL = re.compile(r"^bwrap: .*|^.*(Read-only file system|Operation not permitted).*", re.M)
+
+
+def read_codex_event(turn: "Turn", event: Json) -> None:
+    kind, item = event.get("type"), as_dict(event.get("item"))
+    if kind == "thread.started":
+        turn.thread = str(event.get("thread_id"))
+    elif kind in ("turn.completed", "turn.failed"):
+        turn.is_over = True
+        turn.error = str(as_dict(event.get("error")).get("message") or kind) if kind == "turn.failed" else ""
+    elif kind == "error":  # It is trying again.
+        turn.step = turn.trouble = str(event.get("message"))
+    elif item.get("type") == "agent_message":
+        turn.step = turn.words = str(item.get("text", ""))
+    elif item.get("type") == "file_change":
+        paths = ", ".join(turn.relative(as_dict(change).get("path")) for change in as_list(item.get("changes")))
+        turn.act(tr("edit ", "修改 ") + paths, item.get("status") == "failed")
+    elif item.get("type") == "command_execution":
+        command = re.sub(r"""^\S*sh -l?c (['"]?)(.*)\1$""", r"\2", str(item.get("command")), flags=re.S)
+        was_barred = item.get("exit_code") is None or SANDBOX_REFUSAL.search(str(item.get("aggregated_output"))[-2000:])
+        turn.act(tr("run ", "运行 ") + command, item.get("status") in ("failed", "declined") and was_barred)
+    elif item.get("type") == "mcp_tool_call":
+        turn.act(tr("call ", "调用 ") + str(item.get("tool")), "approval" in str(item.get("error")))
+
+
+def read_claude_event(turn: "Turn", event: Json) -> None:
+    def use_of(name: Any, given: Any) -> str:
+        details = (as_dict(given).get(key) for key in ("file_path", "command", "pattern", "url", "description"))
+        return f"{name} {turn.relative(next(filter(None, details), ''))}"
+
+    turn.thread = str(event.get("session_id") or turn.thread)
+    if event.get("type") == "assistant":
+        for block in map(as_dict, as_list(as_dict(event.get("message")).get("content"))):
+            turn.step = (
+                use_of(block["name"], block.get("input")) if "name" in block else str(block.get("text", turn.step))
+            )
+    elif event.get("subtype") == "api_retry":
+        turn.step = turn.trouble = f"API Error: {event.get('error_status') or ''} {event.get('error')}"
+        turn.is_hopeless = event.get("error_status") == 401 and event.get("attempt") == 3  # It would try for minutes.
+    elif event.get("type") == "result":
+        turn.is_over, turn.words = True, str(event.get("result") or "")
+        for denial in map(as_dict, as_list(event.get("permission_denials"))):
+            turn.act(use_of(denial.get("tool_name"), denial.get("tool_input")), True)
+        if event.get("is_error"):
+            reasons = [turn.words, *as_list(event.get("errors")), event.get("subtype")]
+            turn.error, turn.words = str(next(filter(None, reasons), "error")), ""
+
+
+class CodingCli(NamedTuple):
+    options: Table  # Ours, each with a pattern for the owner's flags that take its place.
+    resume: str
+    last: Words
+    read_event: Callable[["Turn", Json], None]
+    forgotten: str  # What it prints, before doing anything, when it no longer has a conversation.
+    own_way: Words  # With one of these, the owner has written out a whole command, which is run as it is.
+    writing_flags: str  # A pattern for those with which such a command can write.
+    keys: Words  # The variables that sign it in.
+    login: str
+    login_status: str
+
+
+CODEX_SANDBOX = "-s|--sandbox|--approve-for-me|--dangerously|--yolo|sandbox_mode"
+CODING_CLIS = {
+    "codex": CodingCli(
+        options={
+            "exec": "",
+            "--json": "--json",
+            "--skip-git-repo-check": "--skip-git-repo-check",
+            "--ignore-rules": "--ignore-rules",  # A rule that allows a command runs it outside the sandbox.
+            "-s workspace-write": CODEX_SANDBOX,
+            "-c sandbox_workspace_write.writable_roots=[]": "",
+            "-c sandbox_workspace_write.exclude_slash_tmp=true": "",
+            "-c sandbox_workspace_write.exclude_tmpdir_env_var=true": "",
+            "-c approval_policy=on-request": "--dangerously|--yolo",  # Each request is refused, but leaves an event.
+            "-c approvals_reviewer=user": "--approve-for-me",
+        },
+        resume="resume",
+        last=("-",),
+        read_event=read_codex_event,
+        forgotten="no rollout found",
+        own_way=("exec", "e"),
+        writing_flags=CODEX_SANDBOX + "|-p|--profile",
+        keys=("CODEX_API_KEY",),
+        login="login",
+        login_status="login status",
+    ),
+    "claude": CodingCli(
+        options={
+            "-p --output-format stream-json --verbose": "",
+            "--permission-mode acceptEdits": "--permission-mode|--dangerously",
+        },
+        resume="--resume",
+        last=(),
+        read_event=read_claude_event,
+        forgotten="No conversation found",
+        own_way=("-p", "--print"),
+        writing_flags="--permission-mode|--dangerously|--allowed",
+        keys=("ANTHROPIC_API_KEY", "ANTHROPIC_AUTH_TOKEN", "CLAUDE_CODE_OAUTH_TOKEN"),
+        login="auth login",
+        login_status="auth status",
+    ),
+}
+
+
+def program_name(command: Words) -> str:
+    return re.sub(r"^.*[/\\]|\.(exe|cmd|bat)$", "", command[0].lower())
+
+
+def has_flag(command: Words, pattern: str) -> bool:
+    return bool(pattern) and any(re.match(pattern, word) for word in command[1:])
+
+
+def coding_cli(command: Words) -> Optional[CodingCli]:
+    """The row for a command that is a coding program's name, and perhaps flags."""
+    cli = CODING_CLIS.get(program_name(command))
+    is_ours = cli and set(cli.own_way).isdisjoint(command) and "".join(command[1:2])[:1] in "-"
+    return cli if is_ours else None
+
+
+def codex_provider_key(command: Words, env: Table) -> Optional[str]:
+    """The variable that Codex's model provider wants, or "" if it wants none. None if that is OpenAI."""
+    folder = env.get("CODEX_HOME") or os.path.expanduser("~/.codex")
+    settings = "\n".join([*command[1:], read_config_file(folder, "config.toml")])
+    provider = re.search(r"""^\s*model_provider\s*=\s*["']?([\w-]+)""", settings, re.M)
+    if not provider or provider.group(1) == "openai":
+        return "" if "--oss" in command else None
+    table = re.search(rf"""model_providers\.["']?{provider.group(1)}\b(?:(?!\n\s*\[).)*""", settings, re.S)
+    key = re.search(r"""(?<!#)(?<!# )\benv_key\s*=\s*["']?(\w+)""", table.group() if table else "")
+    if key:
+        return key.group(1)
+    return None if table and re.search(r"requires_openai_auth\s*=\s*true", table.group()) else ""
+
+
+def key_variables(command: Words, env: Table) -> Tuple[Words, bool]:
+    """Those of which a worker needs one, and whether a stored login will do instead."""
+    name = program_name(command)
+    key = codex_provider_key(command, env) if name == "codex" else None
+    if key is None and name in CODING_CLIS:
+        return CODING_CLIS[name].keys, True
+    return (key,) if key else (), False
+
+
+def in_plain_words(error: str) -> str:
+    """An API's error often has a JSON body in it."""
+    before, brace, rest = error.partition("{")
+    body = as_dict(json_or(brace + rest[: rest.rfind("}") + 1]))
+    message = (
+        as_dict(body.get("error")).get("message") or body.get("message") or body.get("error") or body.get("detail")
+    )
+    return diagnostic(before + str(message) if message else error, 500)
+
+
+class Turn:
+    """`changed` fires at each step."""
+
+    def __init__(self, agent: Agent, config: Config) -> None:
+        self.changed = Signal()
+        self._agent = agent
+        self._config = config
+        self._folder = config.path(agent.cwd)
+        self._cli = coding_cli(agent.worker)
+        self._begin()
+
+    def _begin(self) -> None:
+        self.thread = ""  # The conversation's id, once it has said.
+        self.step = ""
+        self.words = ""  # Its last.
+        self.error = ""
+        self.trouble = ""  # The last failure that it went on to retry.
+        self.is_over = self.is_hopeless = False
+        self._denied: List[str] = []
+        self._lines = Lines(MAX_MESSAGE)
+
+    def relative(self, path: Any) -> str:
+        return str(path).replace(os.path.join(os.path.realpath(self._folder), ""), "")
+
+    def act(self, step: str, was_denied: object) -> None:
+        self.step = step
+        if was_denied:
+            self._denied.append(one_line(step, 100))
+
+    def progress(self) -> Json:
+        return {
+            "step": diagnostic(self.step, 150).strip(),
+            "thread": self.thread * bool(THREAD_ID.fullmatch(self.thread)),
+        }
+
+    def _take(self, fd: int, data: bytes) -> bool:
+        if not self._cli:
+            self.step = "".join(data[-CHUNK:].decode("utf-8", "ignore").strip().splitlines()[-1:]) or self.step
+        elif fd == 1:
+            for line in self._lines.feed(data):
+                self._cli.read_event(self, as_dict(json_or(line)))
+        self.changed.fire()
+        return bool(self._cli) and fd == 1
+
+    def _command(self, thread: str) -> Words:
+        cli, (program, *flags) = self._cli, self._agent.worker
+        if not cli:
+            return self._agent.worker
+        ours = (option.split() for option, theirs in cli.options.items() if not has_flag(self._agent.worker, theirs))
+        return (program, *itertools.chain(*ours), *flags, *((cli.resume, thread) if thread else ()), *cli.last)
+
+    async def _run_once(self, order: Json, thread: str) -> Optional[Finished]:
+        env = self._config.child_env(
+            {"PYTHONIOENCODING": "utf-8", "XIAOZHI_TASK_ID": order["task_id"], **self._agent.env}
+        )
+        command, text = self._command(thread), order["message"]
+        running = run_program(command, self._folder, env, self._agent.timeout, text, takes=self._take)
+        ran = await race(running, self.changed.until(lambda: self.is_hopeless))
+        self._take(1, b"\n")
+        return ran if isinstance(ran, Finished) else None
+
+    async def run(self, order: Json) -> Tuple[str, str]:
+        """The task's status and result. `order` has its `task_id`, its `message` and the `thread` to go on with."""
+        thread, preface = order["thread"] if THREAD_ID.fullmatch(order["thread"]) else "", ""
+        try:
+            ran = await self._run_once(order, thread)
+            if thread and self._cli and ran and ran.failed and not self.step and self._cli.forgotten in ran.errors:
+                preface = tr(
+                    "(The earlier conversation is gone, so this began a new one.)",
+                    "（之前的对话已不在，这次是新对话。）",
+                )
+                self._begin()
+                ran = await self._run_once(order, "")
+        except (Fault, OSError) as error:
+            return "failed", SECRETS.hide_broadly(str(as_fault(error)))
+        if ran and not self._cli:
+            failure, parts = (
+                ran.failed,
+                [str(ran.verdict), ran.output, ran.errors[-2000:]] if ran.failed else [ran.output],
+            )
+        else:
+            cause = self._cause(ran)
+            failure, parts = bool(cause), [cause, preface, SECRETS.hide(without_colours(self.words)).strip()]
+        return "failed" if failure else "completed", clip("\n".join(filter(None, parts)), MAX_CONTENT)
+
+    def _cause(self, ran: Optional[Finished]) -> str:
+        """Why a coding program has failed, if it has."""
+        if ran and not self.error and (ran.failed or not self.is_over):
+            complaints = re.findall(r"^error\b.*", ran.errors, re.I | re.M) or ran.errors.splitlines()[-1:]
+            verdict = ran.verdict if ran.failed else Text("It ended without an answer.", "它没有给出回答就结束了。")
+            return f"{verdict} {in_plain_words(self.trouble or ''.join(complaints[:1]))}".strip()
+        if self.error or not ran:
+            cause = in_plain_words(self.error or self.trouble)
+            if re.search(r"\b401\b|logged in|environment variable", cause):
+                return cause + tr(
+                    " It needs a login or a valid key: run doctor.", " 需要登录或有效的密钥，请运行 doctor。"
+                )
+            return cause
+        denied = "; ".join(list(dict.fromkeys(self._denied))[:3])
+        return denied and SECRETS.hide(tr(f"Permission was denied for: {denied}.", f"没有权限执行：{denied}。"))
+
+
+# ======================================================================================================================
 # Store
 # ======================================================================================================================
 # Format 2: data/post/ holds plain JSON files, much as a Maildir does.
@@ -7272,7 +7570,6 @@ def convert_row(folder: str, number: int, key: str, row: Json) -> Step:
 # A message is unread, then taken, and read only once its reader has the answer. Whoever has taken some holds the
 # mailbox's reader lock, so if they die, the next to look finds that lock free, and makes them unread again.
 
-MAX_CONTENT = 100_000  # Characters in a message or a task; its metadata may have as many again.
 MAX_REGISTERED = 200  # Agents that have named themselves.
 MAX_OPEN = 100  # Open tasks, and waiting reminders, of one creator.
 MAX_LISTED_BYTES = 2 * MB  # Of the messages in one listing.
@@ -7646,11 +7943,14 @@ class Mail:
         letters.sort(key=lambda entry: (entry.id == reply_to, entry.state != UNREAD))
         return [self._directory.user(self._directory.by_id(entry.owner).name) for entry in letters[-1:]]
 
+    def addressees(self, sender: User, to: str, reply_to: str) -> List[User]:
+        is_reply = THE_OTHER.fullmatch(fold(to)) and not any(u.is_called(to) for u in self._directory.people.values())
+        return (is_reply and self._last_sender(sender, reply_to)) or self._directory.recipients(sender, to)
+
     def send(self, sender: User, to: str, content: str, extra: Json) -> Tuple[str, List[User], List[User]]:
         """Gives the message's id, those who got it, and those whose mailbox was full."""
-        is_reply = THE_OTHER.fullmatch(fold(to)) and not any(u.is_called(to) for u in self._directory.people.values())
-        users = self._last_sender(sender, extra.get("reply_to", "")) if is_reply else []
-        users, letter = users or self._directory.recipients(sender, to), new_letter(sender, content, "message", extra)
+        users = self.addressees(sender, to, extra.get("reply_to", ""))
+        letter = new_letter(sender, content, "message", extra)
         reached = self.with_room(users, letter)
         self._directory.enrol(sender, *reached)
         self.post(letter, reached)
@@ -8293,7 +8593,8 @@ STATUSES = {
     "failed": Text("failed", "失败"),
     "cancelled": Text("cancelled", "已取消"),
 }
-ASSIGNEE, ANYONE = "the assignee", "anyone who can see it"
+WORKER = "worker"
+ASSIGNEE, ANYONE = "the assignee", "its creator, its assignee or the owner"
 # From each status, where a task may go, and who may move it there. "Running" again reports progress.
 TASK_MOVES: Dict[str, Dict[str, str]] = {
     "pending": {"running": ASSIGNEE, "completed": ASSIGNEE, "failed": ASSIGNEE, "cancelled": ANYONE},
@@ -8305,12 +8606,20 @@ TASK_MOVES: Dict[str, Dict[str, str]] = {
 ENDED = [status for status, moves in TASK_MOVES.items() if not moves]
 
 
-def accepts(agent: Agent, creator: str) -> bool:
-    """Whether an agent's worker is woken for this creator's tasks."""
-    return bool(agent.worker) and not {fold(creator), "*"}.isdisjoint(map(fold, agent.accept_from))
+def accepts(agent: object, creator: str) -> bool:
+    """Whether an agent's worker, here or elsewhere, takes this creator's tasks."""
+    return isinstance(agent, Agent) and not {fold(creator), "*"}.isdisjoint(map(fold, agent.accept_from))
+
+
+Task = Tuple[Entry, Json]
 
 
 class Tasks:
+    """Beyond what is shown, one that a worker has taken holds `worker`: true for ours, or a remote one's id. Its
+    `thread` is the conversation's id and when that was last active. A follow-up holds the id of the task it `follows`.
+    """
+
+    QUIET_SECONDS = HOUR  # After which a conversation is not continued.
     MAX_ENDED, MAX_ENDED_BYTES = 200, 4 * MB  # How much of their history is kept.
 
     def __init__(self, store: Store, directory: Directory, mail: Mail) -> None:
@@ -8318,10 +8627,17 @@ class Tasks:
         self._directory = directory
         self._mail = mail
 
-    def _entries(self, user: User) -> List[Entry]:
-        return [entry for entry in self._store.folder("tasks").entries() if user.id in (entry.owner, entry.tag, ADMIN)]
+    def _is_for_worker(self, entry: Entry, *others: User) -> bool:
+        """Whether its assignee's worker takes tasks from its creator, and from these too."""
+        agent = self._directory.config.sections.get(self._directory.by_id(entry.tag).section)
+        return all(accepts(agent, user.name) for user in (self._directory.by_id(entry.owner), *others))
 
-    def _find(self, user: User, key: str) -> Tuple[Entry, Json]:
+    def _entries(self, user: User) -> List[Entry]:
+        """Their own, and those of the workers that they may use: people ask from whichever room they are in."""
+        entries = self._store.folder("tasks").entries()
+        return [e for e in entries if user.id in (e.owner, e.tag, ADMIN) or self._is_for_worker(e, user)]
+
+    def _find(self, user: User, key: str) -> Task:
         for found in self._store.rows("tasks", (entry for entry in self._entries(user) if entry.id == key.strip())):
             return found
         raise Fault(
@@ -8329,9 +8645,28 @@ class Tasks:
             "没有这个任务。get_task 不带 ID 可列出任务。",
         )
 
+    def _in_question(self, user: User, as_assignee: bool = False) -> List[Task]:
+        """The open tasks that someone who gives no id may mean. A follow-up is part of the task before it."""
+        entries = [entry for entry in self._entries(user) if entry.state not in ENDED]
+        own = [entry for entry in entries if user.id in (entry.tag, "" if as_assignee else entry.owner)]
+        tasks = list(self._store.rows("tasks", own if own or as_assignee else entries))
+        return [pair for pair in tasks if pair[1].get("follows") not in [entry.id for entry in entries]]
+
     def _view(self, task: Json) -> Json:
-        view = {key: value for key, value in task.items() if key not in ("worker", "letter")}
+        view = {key: value for key, value in task.items() if key not in ("worker", "letter", "thread", "is_lost")}
         return {**view, **{key: self._directory.by_id(task[key]).name for key in ("from", "to")}}
+
+    def follow_up(self, sender: User, to: str, text: str, extra: Json) -> Optional[Json]:
+        """Make a message the next turn, if it is for a worker that is busy with its sender's task."""
+        entries = [e for e in self._store.folder("tasks").entries(sender.id) if e.state not in ENDED]
+        users = self._mail.addressees(sender, to, extra["reply_to"]) if entries else []
+        entries = [e for e in entries if (e.owner, [e.tag]) == (sender.id, [user.id for user in users])]
+        for entry, task in self._store.rows("tasks", filter(self._is_for_worker, reversed(entries))):
+            agent = self._directory.config.sections[users[0].section]
+            if task.get("worker") or task.get("follows") or (entry.state == "pending" and agent.worker):
+                view = self.create(sender, users[0].name, text, {**extra, "follows": entry.id}, True)
+                return {**view, "message_id": self._find(sender, view["task_id"])[1]["letter"]}
+        return None
 
     def create(self, creator: User, to: str, text: str, extra: Json, expects_response: bool) -> Json:
         assignee, *others = self._directory.recipients(creator, to)
@@ -8365,20 +8700,35 @@ class Tasks:
         ended, still_open = [e for e in entries if e.state in ENDED], [e for e in entries if e.state not in ENDED]
         return [self._view(task) for _, task in self._store.rows("tasks", ended[-most_ended:] + still_open)]
 
-    def get(self, user: User, key: str) -> Json:
-        return self._view(self._find(user, key)[1])
+    def get(self, user: User, key: str) -> Optional[Json]:
+        """With no id, the one that can be meant, if there is just one."""
+        found = [self._find(user, key)] if key.strip() else self._in_question(user)
+        return self._view(found[0][1]) if len(found) == 1 else None
 
     def has_moved(self, user: User, seen: Json) -> bool:
         return self.get(user, seen["task_id"]) != seen
 
     def reply(self, user: User, key: str, status: str, text: str, metadata: Optional[Json]) -> Json:
-        entry, task = self._find(user, key)
+        found = [self._find(user, key)] if key.strip() else self._in_question(user, status != "cancelled")
+        if len(found) != 1:
+            names = "; ".join(f"{entry.id} {one_line(task['message'], 20)}" for entry, task in found[:5])
+            several = Text(f"Give the task_id of one: {names}", f"有多个任务，请给出 task_id：{names}")
+            raise Fault(several if found else Text("You have no open task.", "你没有未完成的任务。"))
+        entry, task = found[0]
         mover, was = TASK_MOVES.get(entry.state, {}).get(status), STATUSES.get(entry.state, Text(entry.state))
         if mover is None:
             raise Fault(f"The task has already ended as {was.en}.", f"任务已经结束（{was.zh}）。")
         if mover == ASSIGNEE and user.id != task["to"]:
             name = self._directory.by_id(task["to"]).name
             raise Fault(f"Only {name} can report on it; you may cancel it.", f"只有 {name} 能汇报，你只能取消。")
+        if user.id not in (entry.owner, entry.tag, ADMIN):
+            name = self._directory.by_id(entry.owner).name
+            raise Fault(f"Only {name}, who gave it, can cancel it.", f"只有派出它的{name}能取消。")
+        sequels = self._store.rows(
+            "tasks", self._store.folder("tasks").entries("pending") if status == "cancelled" else ()
+        )
+        for sequel in [other.id for other, row in sequels if row.get("follows") == entry.id]:
+            self.reply(user, sequel, status, "", None)
         return self._view(self._move(entry, task, user, status, text, metadata))
 
     def _move(
@@ -8389,6 +8739,8 @@ class Tasks:
         letter = new_letter(actor, text or status, "result", {**extra, "reply_to": task["letter"]})
         letter["content"] = f"{STATUSES[status]}{tr(': ', '：')}{text}" if text else str(STATUSES[status])
         task = {**task, "status": status, "updated_at": letter["time"], "result": text or task["result"]}
+        if status == "running":
+            task.setdefault("started_at", letter["time"])
         if metadata:
             task["result_metadata"] = metadata
         number = self._store.next_number("tasks") if status in ENDED else entry.number  # History is in order of ending.
@@ -8413,28 +8765,87 @@ class Tasks:
         kept = min(self.MAX_ENDED, bisect.bisect(list(sizes), self.MAX_ENDED_BYTES))
         self._store.tidy([delete("tasks", entry) for entry in newest_first[kept:]])
 
-    def claim(self, user: User, agent: Agent) -> Optional[Json]:
-        """Mark the oldest task that an agent's worker may run as running, before it runs."""
-        waiting = (entry for entry in self._store.folder("tasks").entries("pending") if entry.tag == user.id)
-        allowed = (entry for entry in waiting if accepts(agent, self._directory.by_id(entry.owner).name))
-        for entry, task in self._store.rows("tasks", allowed):
-            return self._view(self._move(entry, {**task, "worker": True}, user, "running", ""))
-        return None
+    # For workers
 
-    def is_cancelled(self, key: str) -> bool:
-        return any(entry.state == "cancelled" for entry in self._store.folder("tasks").entries(key))
+    def _given_to(self, user: User, mark: str = "") -> Iterator[Task]:
+        entries = (entry for entry in self._store.folder("tasks").entries(mark) if entry.tag == user.id)
+        return self._store.rows("tasks", entries)
 
-    def end_work(self, key: str, status: str, text: str) -> None:
-        running = (entry for entry in self._store.folder("tasks").entries(key) if entry.state == "running")
-        for entry, task in self._store.rows("tasks", running):
+    def next_for(self, user: User, worker: object) -> Optional[Task]:
+        """An agent does one at a time, a follow-up first. A worker that asks again never heard of the one it took."""
+        for entry, task in self._given_to(user, "running"):
             if task.get("worker"):
-                self._move(entry, task, self._directory.by_id(task["to"]), status, text)
+                return (entry, task) if task["worker"] == worker and worker is not True else None
+        waiting = [pair for pair in self._given_to(user, "pending") if self._is_for_worker(pair[0])]
+        return min(waiting, key=lambda pair: "follows" not in pair[1], default=None)
 
-    def fail_interrupted(self) -> None:
+    def claim(self, user: User, worker: object = True) -> Optional[Json]:
+        """Mark the next task as running, before it runs. Gives what a Turn needs."""
+        found = self.next_for(user, worker)
+        if found is None:
+            return None
+        entry, task = found
+        if entry.state == "pending":
+            thread = {} if task.get("fresh") else self._last_thread(entry)
+            task = self._move(entry, {**task, "worker": worker, "thread": thread}, user, "running", "")
+        return {"task_id": entry.id, "message": task["message"], "thread": task["thread"].get("id", "")}
+
+    def _last_thread(self, coming: Entry) -> Json:
+        ended = [
+            e for e in self._store.folder("tasks").entries(coming.tag) if e.state in ENDED and e[2:4] == coming[2:4]
+        ]
+        threads = (as_dict(task["thread"]) for _, task in self._store.rows("tasks", ended[::-1]) if "thread" in task)
+        thread = next(threads, {})
+        return thread if time.time() - thread.get("at", 0) < self.QUIET_SECONDS else {}
+
+    def _taken(self, key: str, worker: object) -> List[Task]:
+        """None or one."""
+        found = self._store.rows("tasks", (e for e in self._store.folder("tasks").entries(key) if e.id == key))
+        return [(entry, task) for entry, task in found if task.get("worker") == worker]
+
+    def is_wanted(self, key: str, worker: object) -> bool:
+        """An agent may report on its own task, and still have something to finish."""
+        return any(e.state != "cancelled" and "is_lost" not in task for e, task in self._taken(key, worker))
+
+    def note_thread(self, key: str, worker: object, thread: str) -> None:
+        for entry, task in self._taken(key, worker):
+            if thread and as_dict(task.get("thread")).get("id") != thread:
+                self._store.commit(
+                    rewrite("tasks", entry, entry, {**task, "thread": {"id": thread, "at": time.time()}})
+                )
+
+    def end_work(self, key: str, worker: object, thread: str, status: str, text: str) -> None:
+        for entry, task in self._taken(key, worker):
+            task["thread"] = {"id": thread, "at": time.time()} if thread else task.get("thread", {})
+            assignee = self._directory.by_id(entry.tag)
+            if entry.state == "running":
+                self._move(entry, task, assignee, status, text)
+            elif task.pop("is_lost", None):  # It stays failed, but what was done must not go untold.
+                late = (
+                    tr("Its worker is back, and reports: ", "执行端恢复了连接，并汇报：")
+                    + f"{STATUSES[status]}. {text}"
+                )
+                letter = new_letter(assignee, clip(late, MAX_CONTENT), "result", {"task_id": key})
+                self._mail.post(letter, [self._directory.by_id(entry.owner)], rewrite("tasks", entry, entry, task))
+
+    def fail_lost(self, key: str) -> None:
+        text = tr(
+            "Its worker vanished: that machine is asleep, off or offline. The work was not run again.",
+            "执行端失联（那台机器休眠、关机或断网了），任务没有重新执行。",
+        )
+        for entry, task in self._store.rows("tasks", self._store.folder("tasks").entries(key)):
+            if entry.state == "running":
+                self._move(entry, {**task, "is_lost": True}, self._directory.by_id(entry.tag), "failed", text)
+
+    def fail_interrupted(self) -> List[str]:
+        """Those of our own workers. Gives the ids of those that run elsewhere, and may go on."""
         text = tr(
             "The bridge stopped during the work, which was not run again.", "桥接在任务执行中停止，任务没有重新执行。"
         )
-        self.end_work("", "failed", text)
+        running = list(self._store.rows("tasks", self._store.folder("tasks").entries("running")))
+        for entry, _ in running:
+            self.end_work(entry.id, True, "", "failed", text)
+        return [entry.id for entry, task in running if isinstance(task.get("worker"), str)]
 
 
 SEVERAL_THINGS = r"[、,，和跟\n]|\band\b"
@@ -8630,7 +9041,8 @@ class PostOffice:
         self.tasks = Tasks(store, directory, self.mail)
         self.notes = Notes(store, directory)
         self.changed = Signal()
-        self.errands: Dict[Tuple[str, str], int] = {}  # By user and kind of hook, or "worker": the last that waits.
+        # By user, and hook or WORKER: a number that changes with what is waiting.
+        self.errands: Dict[Tuple[str, str], int] = {}
         self._config = config
         self._guest = guest or ""
         self._is_bridge = is_bridge
@@ -8737,11 +9149,58 @@ class PostOffice:
         if self._is_bridge:
             deliveries, tasks = self.store.folder("deliveries"), self.store.folder("tasks")
             if not ("errands" in deliveries.memo and tasks.memo):
-                errands = {(e.owner, e.tag): e.number for e in deliveries.entries() if e.state in QUEUED}
-                errands.update(
-                    ((entry.tag, "worker"), entry.number) for entry in tasks.entries() if entry.state not in ENDED
-                )
+                errands: Dict[Tuple[str, str], int] = collections.defaultdict(int)
+                for entry in (entry for entry in deliveries.entries() if entry.state in QUEUED):
+                    errands[entry.owner, entry.tag] = entry.number
+                for entry in (entry for entry in tasks.entries() if entry.state not in ENDED):
+                    errands[entry.tag, WORKER] += entry.number
                 self.errands = deliveries.memo["errands"] = tasks.memo["errands"] = errands
+
+
+# ======================================================================================================================
+# Errands
+# ======================================================================================================================
+# Only `run` has these, so each happens once, whichever process posted the mail. They live on the loop. Each user's
+# hook, and each worker, has a task of its own for as long as something waits for it, so none holds up another.
+
+
+class Errands:
+    def __init__(self, runtime: "Runtime") -> None:
+        self._runtime = runtime
+        self._post = runtime.post
+        self._errands: Dict[Tuple[str, str], asyncio.Task[None]] = {}
+        self._again: Set[Tuple[str, str]] = set()
+
+    async def _ask_post(self, operation: Callable[..., T], *args: Any) -> T:
+        """A failing disk or a busy lock must cost no hook, and no worker its life or its result."""
+        step = functools.partial(self._post.run, operation, *args)
+        return await Backoff("hooks and workers are held up").insist(step, self._runtime.config.bridge)
+
+    def _member(self, key: str) -> Any:
+        """The section of the user with this id, if it is in force."""
+        sections = (user.section for user in self._runtime.now.people.values() if user.id == key)
+        return self._runtime.config.sections.get(next(sections, ""))
+
+    async def _dispatch(self, kinds: Words, attend: Callable[[str, str], Awaitable[None]]) -> None:
+        async def keep_attending(errand: Tuple[str, str]) -> None:
+            try:
+                while errand in self._again:
+                    self._again.discard(errand)
+                    await Backoff(errand[1]).insist(functools.partial(attend, *errand), runtime.config.bridge)
+            finally:
+                del self._errands[errand]
+
+        post, runtime = self._post, self._runtime
+        try:
+            while True:
+                errands, now = post.errands, runtime.now
+                self._again.update(errand for errand in errands if errand[1] in kinds)
+                for errand in self._again - self._errands.keys():
+                    self._errands[errand] = spawn(keep_attending(errand))
+                while post.errands == errands and runtime.now is now:
+                    await Signal.next_of(post.changed, runtime.changed)
+        finally:
+            await cancel_all(self._errands.values())
 
 
 MESSAGE_KINDS = {
@@ -8776,8 +9235,8 @@ def hook_payload(message: Json, most: float = math.inf) -> bytes:
     return json_bytes({**brief, "message": text, "content": text})
 
 
-class Courier:
-    """Fires hooks and wakes workers. Only `run` has one, so each fires once, whichever process posted the mail."""
+class Courier(Errands):
+    """Makes the deliveries."""
 
     HOOK_SECONDS = 30
     GRACE_SECONDS = 7  # For what is under way when we stop, which could otherwise be neither repeated nor dropped.
@@ -8785,48 +9244,17 @@ class Courier:
     LEAST_TRIES = 5  # and this often however old the message is, since the bridge may have been off.
 
     def __init__(self, runtime: "Runtime") -> None:
+        super().__init__(runtime)
         self.retries: Dict[Tuple[str, str], Backoff] = {}  # By user and hook, while a delivery is under way.
-        self._runtime = runtime
-        self._post = runtime.post
-        self._errands: Dict[Tuple[str, str], asyncio.Task[None]] = {}
-        self._again: Set[Tuple[str, str]] = set()
         self._tries: Set[asyncio.Task[None]] = set()
         self._sent: Dict[str, Deque[float]] = {}  # By URL: when the last few went.
 
-    async def _insist(self, step: Callable[..., Awaitable[T]], *args: Any) -> T:
-        """A failing disk or a busy lock must cost no hook, and no worker its life or its result."""
-        backoff = Backoff("hooks and workers are held up")
-        return await backoff.insist(functools.partial(step, *args), self._runtime.config.bridge)
-
-    def _member(self, key: str) -> Any:
-        """The section of the user with this id, if it is in force."""
-        sections = (user.section for user in self._runtime.now.people.values() if user.id == key)
-        return self._runtime.config.sections.get(next(sections, ""))
-
     async def run(self) -> None:
-        post, runtime = self._post, self._runtime
-        await post.changed.until(lambda: post.errands)
-        await self._insist(post.run, post.tasks.fail_interrupted)
         try:
-            while True:
-                errands, now = post.errands, runtime.now
-                self._again.update(errands)
-                for errand in errands.keys() - self._errands.keys():
-                    self._errands[errand] = spawn(self._run_errand(*errand))
-                while post.errands == errands and runtime.now is now:
-                    await Signal.next_of(post.changed, runtime.changed)
+            await self._dispatch((*HOOKS, PUSH), self._deliver_all)
         finally:
-            await cancel_all(self._errands.values())
             if self._tries:
                 await asyncio.wait(self._tries, timeout=self.GRACE_SECONDS)
-
-    async def _run_errand(self, key: str, kind: str) -> None:
-        try:
-            while (key, kind) in self._again:
-                self._again.discard((key, kind))
-                await self._insist(self._work if kind == "worker" else self._deliver_all, key, kind)
-        finally:
-            del self._errands[key, kind]
 
     async def _deliver_all(self, key: str, kind: str) -> None:
         post = self._post
@@ -8839,7 +9267,7 @@ class Courier:
                 await self._deliver(delivery, backoff)
             except Fault as fault:
                 log.note(backoff.source, f"given up: {fault.text.en}")
-                await self._insist(post.run, post.deliveries.fail, delivery, fault.text)
+                await self._ask_post(post.deliveries.fail, delivery, fault.text)
             finally:
                 del self.retries[key, kind]
 
@@ -8848,7 +9276,7 @@ class Courier:
         post, runtime = self._post, self._runtime
         failures: Dict[type, int] = collections.Counter()
         while True:
-            message = await self._insist(post.run, post.deliveries.message, delivery)
+            message = await self._ask_post(post.deliveries.message, delivery)
             if message is None:
                 return
             if delivery.state == "started":
@@ -8889,7 +9317,7 @@ class Courier:
             raise Fault("Its settings have a mistake. Run doctor.", "它的设置有错误，请运行 doctor。")
         elif kind == PUSH:
             raise Rejected("The contact has been removed.", "这个联系人已被删除。")
-        await self._insist(post.run, post.deliveries.succeed, delivery)
+        await self._ask_post(post.deliveries.succeed, delivery)
 
     def _sent_to(self, contact: Contact) -> Deque[float]:
         most = PUSH_SERVICES[contact.type].rate[0]
@@ -8941,35 +9369,182 @@ class Courier:
                 kind = Rejected if ran.was_stopped else Fault  # What we cut off may have done its work.
                 raise kind(ran.verdict + Text(" " + ran.errors[-200:]))
         except Exception:
-            await self._insist(post.run, post.deliveries.restate, delivery._replace(state="started"), "waiting")
+            await self._ask_post(post.deliveries.restate, delivery._replace(state="started"), "waiting")
             raise
+
+
+WORK_METHOD = "xiaozhi/work"  # At /mcp. It is no tool, so no model is offered it.
+
+
+class Foreman(Errands):
+    """Runs the workers that are here, and gives tasks to those that `work` runs elsewhere.
+
+    A remote worker waits until there is a task, and then claims it in a request of its own, so none goes to a laptop
+    that fell asleep while it waited. From then on it keeps asking whether the task is still wanted, which renews its
+    lease, until it reports the outcome. Any request may be repeated.
+    """
+
+    LONGEST_WAIT = 20
+    RESTART_GRACE = 10  # For a worker to find us again.
+
+    def __init__(self, runtime: "Runtime") -> None:
+        super().__init__(runtime)
+        self._steps: Dict[str, Callable[[], Json]] = {}  # By task: what gives its latest step. They never go to disk.
+        self._leases = Deadlines(0, self._on_lease_ended)
+        self._heard: Dict[str, float] = {}  # By agent: until when a remote worker counts as there.
+
+    def state(self) -> Json:
+        steps = {key: progress()["step"] for key, progress in self._steps.items()}
+        return {"steps": steps, "remote": [name for name, until in self._heard.items() if until > time.monotonic()]}
+
+    async def run(self) -> None:
+        await self._post.changed.until(lambda: self._post.errands)
+        for key in await self._ask_post(self._post.tasks.fail_interrupted):
+            self._leases.add(key, self._lease_end() + self.RESTART_GRACE)
+        await self._dispatch((WORKER,), self._work)
+
+    async def _until(self, is_so: Callable[[], object], seconds: float = math.inf) -> bool:
+        """Whether an operation said so in time. It is asked again whenever a task has come or gone."""
+        post, give_up = self._post, time.monotonic() + seconds
+        while True:
+            seen = post.errands
+            if await self._ask_post(is_so):
+                return True
+            while post.errands == seen:
+                if time.monotonic() >= give_up:
+                    return False
+                await post.changed.next(give_up - time.monotonic())
 
     async def _work(self, key: str, _: str) -> None:
         post = self._post
         while getattr(self._member(key), "worker", None):
             agent = self._member(key)
-            task = await post.run_as(agent.user, post.tasks.claim, agent)
-            if task is None:
+            order = await post.run_as(agent.user, post.tasks.claim)
+            if order is None:
                 return
-            task_id = task["task_id"]
-            log.note(f"worker {agent.user}", f"started {task_id}")
-            cancellation = self._insist(
-                post.wait, math.inf, functools.partial(post.run, post.tasks.is_cancelled, task_id)
-            )
-            status, text = await race(self._run_worker(agent, task), cancellation) or ("cancelled", "")
-            log.note(f"worker {agent.user}", f"{task_id} {status}")
-            await self._insist(post.run, post.tasks.end_work, task_id, status, text)
+            await self._see_through(agent, order)
 
-    async def _run_worker(self, agent: Agent, task: Json) -> Tuple[str, str]:
-        config = self._runtime.config
-        env = config.child_env({"PYTHONIOENCODING": "utf-8", "XIAOZHI_TASK_ID": task["task_id"], **agent.env})
+    async def _see_through(self, agent: Agent, order: Json) -> None:
+        async def keep_thread() -> None:  # At once, so that the conversation outlives a kill.
+            await turn.changed.until(lambda: turn.thread)
+            await self._ask_post(tasks.note_thread, key, True, turn.progress()["thread"])
+            await asyncio.Event().wait()
+
+        tasks, key, turn = self._post.tasks, order["task_id"], Turn(agent, self._runtime.config)
+        log.note(f"worker {agent.user}", f"started {key}")
+        self._steps[key] = turn.progress
         try:
-            ran = await run_program(agent.worker, config.path(agent.cwd), env, agent.timeout, task["message"])
-        except (Fault, OSError) as error:
-            return "failed", SECRETS.hide_broadly(str(as_fault(error)))
-        if ran.failed:
-            return "failed", "\n".join(filter(None, (str(ran.verdict), ran.output, ran.errors[-2000:])))
-        return "completed", ran.output
+            ended = await race(turn.run(order), keep_thread(), self._until(lambda: not tasks.is_wanted(key, True)))
+        except Exception as error:
+            ended = "failed", str(as_fault(error))
+        del self._steps[key]
+        status, text = ("cancelled", "") if ended is True else ended
+        log.note(f"worker {agent.user}", f"{key} {status}")
+        await self._ask_post(tasks.end_work, key, True, turn.progress()["thread"], status, text)
+
+    # For workers elsewhere
+
+    def _lease_end(self) -> float:
+        settings = self._runtime.config.bridge
+        return time.monotonic() + settings.ping_interval + 2 * settings.ping_timeout
+
+    def _on_lease_ended(self, key: str) -> None:
+        self._steps.pop(key, None)
+        spawn(self._ask_post(self._post.tasks.fail_lost, key))
+
+    async def serve(
+        self, agent: Agent, worker: str, ask: str, key: str, progress: Json, outcome: Tuple[str, str]
+    ) -> Json:
+        post, tasks, user = self._post, self._post.tasks, self._post.directory.user(agent.user)
+        seconds = min(self._runtime.config.bridge.ping_interval / 2, self.LONGEST_WAIT)
+        worker, self._heard[agent.user] = f"{user.id} {worker}", self._lease_end()  # It reaches no other agent's tasks.
+        if ask == "wait":
+            await self._until(lambda: tasks.next_for(user, worker), seconds)
+        elif ask == "claim":
+            order = await asyncio.shield(spawn(self._lend(user, worker)))  # A claim must never be without its lease.
+            return {"task": order, "timeout": agent.timeout}
+        elif ask == "hold":
+            if await post.run(tasks.is_wanted, key, worker):
+                self._leases.add(key, self._lease_end())
+                self._steps[key] = lambda: progress
+                await post.run(tasks.note_thread, key, worker, progress["thread"])
+            return {"stop": await self._until(lambda: not tasks.is_wanted(key, worker), seconds)}
+        elif ask == "end":
+            await post.run(tasks.end_work, key, worker, progress["thread"], *outcome)
+        return {"agent": agent.user, "accept_from": agent.accept_from}
+
+    async def _lend(self, user: User, worker: str) -> Optional[Json]:
+        order = await self._post.run(self._post.tasks.claim, user, worker)
+        if order:
+            log.note(f"worker {user.name}", f"{order['task_id']} runs elsewhere")
+            self._leases.add(order["task_id"], self._lease_end())
+        return order
+
+
+class RemoteWorker:
+    """The other end, which `work` runs. It dials out, for ever."""
+
+    def __init__(self, config: Config, url: str, token: str) -> None:
+        self._config = config
+        self._network = Network(config)
+        self._url = url
+        self._token = token
+        self._id = random_id()
+
+    async def ask_once(self, ask: str, **more: Any) -> Json:
+        site = Http(self._network, self._url)
+        site.credentials["Authorization"] = "Bearer " + self._token
+        request = {"jsonrpc": "2.0", "id": 1, "method": WORK_METHOD, "params": {"worker": self._id, "ask": ask, **more}}
+        seconds = 15 + (Foreman.LONGEST_WAIT if ask in ("wait", "hold") else 0)
+        page = await download(site, "POST", {"Content-Type": "application/json"}, json_bytes(request), seconds)
+        reply = as_dict(json_or(page.body))
+        if isinstance(reply.get("result"), dict):
+            return cast(Json, reply["result"])
+        said = f"HTTP {page.status} {refusal(reply['error']) if 'error' in reply else gist(page.body)}"
+        kind = Rejected if page.status < 500 and page.status not in (408, 429) else Fault
+        raise kind(f"The bridge answered: {said}", f"桥接返回：{said}")
+
+    async def _ask(self, ask: str, **more: Any) -> Json:
+        backoff = Backoff("the bridge", longest=3 if more else 30)  # With a task in hand, well within its lease.
+        return await backoff.insist(functools.partial(self.ask_once, ask, **more), self._config.bridge)
+
+    async def run(self, agent: Agent) -> None:
+        while True:
+            reply = await self._ask("claim")
+            if reply.get("task"):
+                await self._see_through(dataclasses.replace(agent, timeout=reply["timeout"]), reply["task"])
+            else:
+                await self._ask("wait")
+
+    async def _hold(self, key: str, turn: Turn) -> None:
+        """Until the task is no longer wanted. A new step is told within a second."""
+
+        async def step_on(told: Json) -> Json:
+            await turn.changed.until(lambda: turn.progress() != told)
+            await asyncio.sleep(1)
+            return {}
+
+        while True:
+            progress = turn.progress()
+            if (await race(self._ask("hold", task_id=key, **progress), step_on(progress))).get("stop"):
+                return
+
+    async def _see_through(self, agent: Agent, order: Json) -> None:
+        key, turn = order["task_id"], Turn(agent, self._config)
+        log.note("", f"started {key}")
+        try:
+            ended = await race(turn.run(order), self._hold(key, turn))
+        except asyncio.CancelledError:
+            text = tr(
+                "Its worker was stopped during the work, which was not run again.",
+                "执行端中途被停止，任务没有重新执行。",
+            )
+            with contextlib.suppress(Fault):
+                await within(3, self.ask_once("end", task_id=key, status="failed", text=text, **turn.progress()))
+            raise
+        log.note("", f"{key} {ended[0] if ended else 'is no longer wanted'}")
+        if ended:
+            await self._ask("end", task_id=key, status=ended[0], text=ended[1], **turn.progress())
 
 
 # ======================================================================================================================
@@ -9201,7 +9776,7 @@ def check_room(path: str, size: int) -> None:
 FILE_CHANGES = threading.Lock()  # Two calls at once must not both pass a check, or both edit one old text.
 
 
-@builtin("files", "Write a text file.", "写入文本文件。", "blocks")
+@builtin("files", "Write a text file.", "写入文本文件。", "blocks destroys")
 def write_file(caller: Caller, path: str, content: str, overwrite: bool = False) -> str:
     workspace, data = Workspace(caller.runtime.config, writing=True), content.encode("utf-8", "replace")
     with FILE_CHANGES:
@@ -9211,7 +9786,7 @@ def write_file(caller: Caller, path: str, content: str, overwrite: bool = False)
     return tr("Wrote ", "已写入 ") + f"{workspace.shown(real)} ({human_size(len(data))})"
 
 
-@builtin("files", "Replace exact text in a file.", "替换文件中的一段文字。", "blocks")
+@builtin("files", "Replace exact text in a file.", "替换文件中的一段文字。", "blocks destroys")
 def edit_file(caller: Caller, path: str, old_text: str, new_text: str, replace_all: bool = False) -> str:
     workspace = Workspace(caller.runtime.config, writing=True)
     old, new = (text.encode("utf-8", "replace") for text in (old_text, new_text))
@@ -9339,7 +9914,7 @@ def first_hit(file: BinaryIO, needle: bytes, give_up: float) -> str:
     return ""
 
 
-@builtin("files", "Move or rename a file or folder.", "移动或重命名文件、文件夹。", "blocks")
+@builtin("files", "Move or rename a file or folder.", "移动或重命名文件、文件夹。", "blocks destroys")
 def move_file(caller: Caller, source: str, destination: str, overwrite: bool = False) -> str:
     import shutil
 
@@ -9511,6 +10086,7 @@ def site_for(caller: Caller, url: str, trusted: bool = False) -> Http:
     "web",
     "Get the title and main text of a web page.",
     "获取网页的标题和正文。",
+    "outside",
     max_length=between(1, 30000),
     start=Arg(low=0),
 )
@@ -9689,7 +10265,7 @@ def search_engines(runtime: "Runtime") -> List[Engine]:
     return [runtime.engines.setdefault(name + url, Engine(name, url)) for name, url in urls.items() if url]
 
 
-@builtin("web", "Search the web.", "搜索网页。", count=between(1, 20))
+@builtin("web", "Search the web.", "搜索网页。", "outside", count=between(1, 20))
 async def search_web(
     caller: Caller, query: str, count: int = 8, engine: Literal["auto", "bing", "360", "duckduckgo", "searxng"] = "auto"
 ) -> str:
@@ -9787,7 +10363,12 @@ async def find_place(caller: Caller, city: str) -> Json:
     return min(places, key=rank)
 
 
-@builtin("weather", "Weather now and for five days. Omit city for home.", "当前和未来五天的天气。本地可省略 city。")
+@builtin(
+    "weather",
+    "Weather now and for five days. Omit city for home.",
+    "当前和未来五天的天气。本地可省略 city。",
+    "outside",
+)
 async def get_weather(caller: Caller, city: str = "") -> str:
     city = unicodedata.normalize("NFKC", city.strip() or caller.runtime.config.bridge.city)[:100]
     if not city:
@@ -9892,7 +10473,7 @@ async def get_current_time(caller: Caller, timezone: str = "", date: str = "") -
 LIST = hint("A list that all share, such as shopping", "全家共享的清单名，如购物清单")
 
 
-@builtin("system", "Save a private note, or add to a list.", "记一条私人笔记，或加到清单。", list_=LIST)
+@builtin("system", "Save a private note, or add to a list.", "记一条私人笔记，或加到清单。", "changes", list_=LIST)
 async def add_note(caller: Caller, content: str, list_: str = "") -> str:
     post, list_ = caller.runtime.post, unless_blank(list_)
     # Each thing by itself, so that striking off one does not take the others. Between longer parts, a comma is prose.
@@ -9925,6 +10506,7 @@ async def list_notes(caller: Caller, list_: str = "") -> str:
     "system",
     "Delete from my notes or a list: by content, by number, or with neither, everything. undo brings it back.",
     "从笔记或清单删除：按 content 或 number，都不给则全删。undo 撤销上次删除。",
+    "destroys",
     number=Arg(low=0, never_blank=True),
     content=Arg(never_blank=True),
     list_=Arg(never_blank=True),
@@ -10131,7 +10713,9 @@ class QrCode:
         return b"\x89PNG\r\n\x1a\n" + b"".join(chunks)
 
 
-@builtin("system", "Save a QR code as an image file.", "生成二维码图片文件。", "blocks rare", size=between(1, 4096))
+@builtin(
+    "system", "Save a QR code as an image file.", "生成二维码图片文件。", "blocks rare changes", size=between(1, 4096)
+)
 def qrcode_gen(caller: Caller, text: str, size: int = 256) -> str:
     image, workspace = QrCode(text).png(size), Workspace(caller.runtime.config, writing=True)
     path = workspace.vacant(random_id("qrcode-", 4) + ".png", overwrite=False)
@@ -10437,14 +11021,14 @@ def named_host(host: str, port: int = 80) -> str:
     return check_url(f"http://[{host}]:{port}" if ":" in host else f"http://{host}:{port}", "http").hostname or ""
 
 
-@builtin("dev", "Look up a domain's addresses.", "查询域名的 IP 地址。", "blocks")
+@builtin("dev", "Look up a domain's addresses.", "查询域名的 IP 地址。", "blocks outside")
 def dns_lookup(caller: Caller, domain: str) -> str:
     host = named_host(domain)
     found = caller.runtime.network.resolve(host, 80, not caller.member.allows("lan"))
     return f"{host}: " + ", ".join(dict.fromkeys(entry[4][0] for entry in found))
 
 
-@builtin("dev", "Make an HTTP request.", "发送 HTTP 请求。")
+@builtin("dev", "Make an HTTP request.", "发送 HTTP 请求。", "destroys outside")
 async def http_request(
     caller: Caller, url: str, method: str = "GET", headers: Optional[Json] = None, body: str = ""
 ) -> str:
@@ -10473,7 +11057,7 @@ async def http_request(
     "dev",
     "Check whether a TCP port is open. timeout is in ms.",
     "检查 TCP 端口是否开放。timeout 单位为毫秒。",
-    "blocks",
+    "blocks outside",
     port=between(1, 65535),
     timeout=between(1, 20000),
 )
@@ -10507,17 +11091,23 @@ async def run_in_workspace(
     return await run_program(command, (await in_thread(Workspace, config)).root, env, timeout, stdin, encoding)
 
 
-@builtin("shell", "Run a command in this computer's shell.", "在这台电脑上执行命令。", timeout=between(0.1, 120))
+@builtin(
+    "shell",
+    "Run a command in this computer's shell.",
+    "在这台电脑上执行命令。",
+    "destroys outside",
+    timeout=between(0.1, 120),
+)
 async def run_command(caller: Caller, command: str, timeout: float = 30) -> Json:
     return program_result(await run_in_workspace(caller, command, timeout, encoding=CONSOLE_ENCODING))
 
 
-@builtin("shell", "Run Python code.", "运行 Python 代码。", timeout=between(0.1, 60))
+@builtin("shell", "Run Python code.", "运行 Python 代码。", "destroys outside", timeout=between(0.1, 60))
 async def run_python(caller: Caller, code: str, timeout: float = 15) -> Json:
     return program_result(await run_in_workspace(caller, (sys.executable, "-u", "-"), timeout, code))
 
 
-@builtin("shell", "Run a Bash script.", "运行 Bash 脚本。", "rare", timeout=between(0.1, 120))
+@builtin("shell", "Run a Bash script.", "运行 Bash 脚本。", "rare destroys outside", timeout=between(0.1, 120))
 async def run_bash(caller: Caller, command: str, timeout: float = 15) -> Json:
     bash = await in_thread(first_installed, "bash")
     if bash is None:
@@ -10525,7 +11115,9 @@ async def run_bash(caller: Caller, command: str, timeout: float = 15) -> Json:
     return program_result(await run_in_workspace(caller, (bash, "-c", command), timeout))
 
 
-@builtin("shell", "Compile and run a C program.", "编译并运行 C 程序。", "rare", timeout=between(0.1, 60))
+@builtin(
+    "shell", "Compile and run a C program.", "编译并运行 C 程序。", "rare destroys outside", timeout=between(0.1, 60)
+)
 async def run_c(caller: Caller, code: str, timeout: float = 20) -> Json:
     import tempfile
 
@@ -10555,7 +11147,7 @@ WAIT = between(0, 300)
 def with_iso_times(value: Any) -> Any:
     if isinstance(value, list):
         return [with_iso_times(item) for item in value]
-    times = {key: value[key] for key in ("created_at", "updated_at", "due") if key in value}
+    times = {key: value[key] for key in ("created_at", "started_at", "updated_at", "due") if key in value}
     return {**value, **{key: time.strftime("%Y-%m-%dT%H:%M:%SZ", time.gmtime(at)) for key, at in times.items()}}
 
 
@@ -10642,6 +11234,7 @@ async def recall_message(caller: Caller, message_id: str, to: str = "", words: s
     "messages",
     "Send a message to one or several (to=all for everyone; no to for a reply), recall one, or list users.",
     "给一人或多人发消息（to=all 发给所有人，不填则回复上一条）、撤回，或列出用户。",
+    "changes",
     message=FOR_AGENTS,
     conversation_id=FOR_AGENTS,
     reply_to=FOR_AGENTS,
@@ -10671,7 +11264,16 @@ async def send_message(
         words = Text(f"You are {user}. Others: {peers}", f"你是{user}。其他用户：{peers}")
         return answer(caller, {"you": user, "agents": list_users(caller)}, words)
     extra = {"conversation_id": conversation_id, "reply_to": reply_to, "metadata": metadata}
-    key, reached, full = await post.run_as(user, post.mail.send, to, content or message, extra)
+    arguments = to, content or message, extra
+    sent = await post.run_as(user, lambda me: post.tasks.follow_up(me, *arguments) or post.mail.send(me, *arguments))
+    if isinstance(sent, dict):
+        name, key = sent["to"], sent["task_id"]
+        words = Text(
+            f"{name} is busy with your task. This becomes its next turn ({key}), and the outcome comes as a message.",
+            f"{name}正在做你的任务。这条会作为下一轮接着做（{key}），结果会以消息返回。",
+        )
+        return answer(caller, {**sent, "note": str(words)}, words)
+    key, reached, full = sent
     names = list_names(reached)
     data = {"message_id": key, "status": "sent", "from": user, "to": names}
     contacts = [person for person in reached if person.kind == "contact"]
@@ -10696,6 +11298,7 @@ async def send_message(
     "messages",
     "Read my new messages, tasks and reminders.",
     "读取我的新消息、任务和提醒。",
+    "changes",
     wait_seconds=WAIT,
     limit=Arg(None, 1, 500, agents_only=True),
     from_=Arg(Text("Only from this sender", "只看这个发件人"), agents_only=True),
@@ -10808,6 +11411,7 @@ NO_REMINDERS = Text("No reminders.", "没有待发的提醒。")
     "With tool and arguments, it runs that tool then.",
     "给我或 to 设提醒、倒计时；也可列出、按 content 改时间（move）或取消（recall，msg_id=all 全部取消）。"
     "给出 tool 和 arguments 则到时执行该工具。",
+    "changes",
     at=hint(
         "As spoken: tomorrow 7:30 am, in 10 minutes, every Monday at 8", "照原话：明天早上七点半、半小时后、每天八点"
     ),
@@ -10868,15 +11472,61 @@ async def remind(
 
 
 def task_line(task: Json, length: int = MAX_CONTENT) -> str:
-    result = tr("\nResult: ", "\n结果：") + clip(task["result"], length) if task["result"] else ""
-    head = f"{task['task_id']} {STATUSES[task['status']]} ({task['from']} → {task['to']})"
-    return f"{head}: {clip(task['message'], 200)}{result}"
+    lines = [
+        f"{task['task_id']} {STATUSES[task['status']]} ({task['from']} → {task['to']}): {clip(task['message'], 200)}"
+    ]
+    if "seconds" in task:
+        spent = spoken_span(task["seconds"])
+        lines.append(tr(f"Running for {spent}.", f"已进行{spent}。"))
+    if "step" in task:
+        lines[-1] += tr(" Latest step: ", "最新一步：") + task["step"]
+    if task["result"]:
+        lines.append(tr("Result: ", "结果：") + clip(task["result"], length))
+    return "\n".join(filter(None, [*lines, task.get("note")]))
+
+
+def why_unwoken(runtime: "Runtime", task: Json, workers: Optional[Json]) -> Text:
+    """Nothing, if a worker will take it."""
+    name, agent = task["to"], runtime.config.member(task["to"])
+    is_local, is_remote = getattr(agent, "worker", ()), workers and name in workers["remote"]
+    if (is_local or is_remote) and not accepts(agent, task["from"]):
+        return Text(
+            "You are not in its accept_from, so it is not woken.", "你不在它的 accept_from 里，它不会被自动唤醒。"
+        )
+    if accepts(agent, task["from"]) and not workers:
+        return Text("It is not woken until the bridge is running.", "桥接没有运行，启动（run）后它才会被唤醒。")
+    if is_local or is_remote:
+        return Text()
+    if accepts(agent, task["from"]) and cast(Agent, agent).token:
+        return Text(
+            f"No worker of {name} is connected, so it is not woken until `work` runs on its machine.",
+            f"{name}的执行端不在线，要等那台机器运行 work 后才会被唤醒。",
+        )
+    if workers and (agent.on_message or agent.webhook):
+        return Text(f"{name} has no worker, so only its hook is told.", f"{name}没有执行端，只会通知它的钩子。")
+    return Text(
+        f"{name} is not woken: it sees the task only when it next reads its messages.",
+        f"{name}不会被自动唤醒，要等它下次查看消息时才会看到。",
+    )
+
+
+async def with_progress(caller: Caller, tasks: List[Json]) -> List[Json]:
+    workers = await caller.runtime.workers() if any(task["status"] not in ENDED for task in tasks) else None
+    for task in tasks:
+        if task["status"] == "pending":
+            task.update(note=str(why_unwoken(caller.runtime, task, workers)))
+        elif task["status"] == "running":
+            task.update(seconds=max(0, round(time.time() - (task.get("started_at") or task["updated_at"]))))
+            if workers and workers["steps"].get(task["task_id"]):
+                task.update(step=workers["steps"][task["task_id"]])
+    return tasks
 
 
 @builtin(
     "messages",
-    "Give a task to another user or a coding agent. The outcome comes as a message.",
-    "把任务交给其他用户或编程智能体，结果会以消息返回。",
+    "Give a task to a user or a coding agent, which goes on from our last one unless fresh. The outcome is a message.",
+    "把任务交给其他用户或编程智能体，结果会以消息返回。它记得上一个任务；fresh 则另起对话。",
+    "changes",
     expects_response=FOR_AGENTS,
     conversation_id=FOR_AGENTS,
     reply_to=FOR_AGENTS,
@@ -10886,6 +11536,7 @@ async def create_task(
     caller: Caller,
     message: str,
     to: str = "",
+    fresh: bool = False,
     conversation_id: str = "",
     reply_to: str = "",
     metadata: Optional[Json] = None,
@@ -10893,58 +11544,57 @@ async def create_task(
 ) -> str:
     post, user = caller.runtime.post, caller.member.user
     extra = {"conversation_id": conversation_id or None, "reply_to": reply_to or None, "metadata": metadata}
-    task = await post.run_as(user, post.tasks.create, to, message, extra, expects_response)
-    text = Text(f"Gave {task['task_id']} to {task['to']}.", f"已把任务 {task['task_id']} 交给{task['to']}。")
-    for agent in caller.runtime.config.all(Agent):
-        if agent.user == task["to"] and agent.worker and not accepts(agent, user):
-            text += Text(
-                " You are not in its accept_from, so it is not woken.", "你不在它的 accept_from 里，它不会被自动唤醒。"
-            )
-    return answer(caller, task, text)
+    created = post.run_as(user, post.tasks.create, to, message, {**extra, "fresh": fresh}, expects_response)
+    (task,) = await with_progress(caller, [await created])
+    text = tr(f"Gave {task['task_id']} to {task['to']}. ", f"已把任务 {task['task_id']} 交给{task['to']}。")
+    return answer(caller, task, (text + task["note"]).strip())
 
 
 @builtin(
     "messages",
-    "A task's state and result; without task_id, list my tasks.",
-    "查看任务状态和结果；不带 task_id 则列出我的任务。",
+    "A task's progress and result. Without task_id: the one under way, or else a list.",
+    "查看任务的进度和结果。不带 task_id 则查正在做的那个，或列出任务。",
     wait_seconds=WAIT,
 )
 async def get_task(caller: Caller, task_id: str = "", wait_seconds: float = 0) -> str:
     post, user = caller.runtime.post, caller.member.user
-    if not task_id.strip():
-        tasks = await post.run_as(user, post.tasks.listing, 10)
-        lines = "\n".join(task_line(task, 100) for task in tasks)
-        return answer(caller, {"tasks": with_iso_times(tasks)}, lines or tr("No tasks.", "没有任务。"))
     task = await post.run_as(user, post.tasks.get, task_id)
-    if wait_seconds and task["status"] not in ENDED:
+    if task and wait_seconds and task["status"] not in ENDED:
         await wait_for_post(caller, wait_seconds, post.tasks.has_moved, task)
-        task = await post.run_as(user, post.tasks.get, task_id)
-    return answer(caller, task, task_line(task))
+        task = await post.run_as(user, post.tasks.get, task["task_id"])
+    if task:
+        await with_progress(caller, [task])
+        if task_id.strip() or not caller.door.is_exact:
+            return answer(caller, task, task_line(task))
+    tasks = await with_progress(caller, await post.run_as(user, post.tasks.listing, 10))
+    lines = "\n".join(task_line(each, 2000 if each is tasks[-1] else 100) for each in tasks)
+    return answer(caller, {**(task or {}), "tasks": with_iso_times(tasks)}, lines or tr("No tasks.", "没有任务。"))
 
 
 @builtin(
     "messages",
-    "Report on a task given to me, or cancel one that I gave.",
-    "汇报交给我的任务，或取消我派出的任务。",
+    "Report on a task given to me, or cancel one that I gave. If there is only one, no task_id is needed.",
+    "汇报交给我的任务，或取消我派出的任务。只有一个时不用 task_id。",
+    "changes",
     metadata=FOR_AGENTS,
 )
 async def reply_task(
     caller: Caller,
-    task_id: str,
     status: Literal["running", "completed", "failed", "cancelled"],
+    task_id: str = "",
     message: str = "",
     metadata: Optional[Json] = None,
 ) -> str:
     post = caller.runtime.post
     task = await post.run_as(caller.member.user, post.tasks.reply, task_id, status, message.strip(), metadata)
-    return answer(caller, task, f"{task['task_id']} {STATUSES[status]}")
+    return answer(caller, task, f"{task['task_id']} {STATUSES[status]}: {one_line(task['message'], 40)}")
 
 
 @builtin(
     "messages",
     "Say who you are. Not needed if you already have a name.",
     "登记你的身份。已有名字则不必调用。",
-    "agents",
+    "agents changes",
 )
 async def agent_register(caller: Caller, agent_id: str, agent_name: str = "") -> str:
     post, named = caller.runtime.post, caller.member.user
@@ -10967,7 +11617,7 @@ async def agent_list(caller: Caller) -> str:
     "messages",
     "Get my messages and tasks, unread ones before others, and mark them read. wait_seconds waits for one.",
     "获取发给我的消息和任务（未读优先）并标为已读。wait_seconds 可等待新消息。",
-    "agents",
+    "agents changes",
     limit=between(1, 500),
     wait_seconds=WAIT,
 )
@@ -11530,6 +12180,13 @@ class Runtime:
             self._retire(old.stop())
         self._publish(config)
 
+    async def workers(self) -> Optional[Json]:
+        """What the running bridge knows of them, which is only in its memory. None if there is no such bridge."""
+        with contextlib.suppress(Fault, OSError):
+            if await in_thread(is_bridge_running, self.config.home):
+                return cast(Json, await in_thread(ask_bridge, self.config.home, "workers", {}, 2))
+        return None
+
     def _current_stamps(self) -> List[object]:
         return [file_stamp(self.config.path(name)) for name in ("bridge.ini", ".env")]
 
@@ -11655,7 +12312,7 @@ def nested(given: Json) -> Json:
     return {"name": given.get("name"), "arguments": beside} if is_flat else given
 
 
-@builtin(OWN, "Run a tool that find_tools found.", "调用 find_tools 找到的工具。")
+@builtin(OWN, "Run a tool that find_tools found.", "调用 find_tools 找到的工具。", "destroys outside")
 def call_tool(session: "Session", name: str, arguments: Optional[Json] = None) -> Json:
     """The call that this one stands for. The session makes it in this one's place."""
     return {"name": name.strip(), "arguments": arguments}
@@ -12466,6 +13123,7 @@ class Bridge(Runtime):
         super().__init__(config)
         self.links: Dict[Tuple[str, str], Link] = {}
         self.courier = Courier(self)
+        self.foreman = Foreman(self)
         self.stopping = asyncio.Event()
         self.panel_url = ""
         self.panel_fault: Optional[Fault] = None
@@ -12474,8 +13132,11 @@ class Bridge(Runtime):
 
     async def __aenter__(self) -> "Bridge":
         await super().__aenter__()
-        self._tasks += [spawn(self.courier.run()), spawn(self._start_timed_calls())]
+        self._tasks += [spawn(self.courier.run()), spawn(self.foreman.run()), spawn(self._start_timed_calls())]
         return self
+
+    async def workers(self) -> Optional[Json]:
+        return self.foreman.state()
 
     async def _start_timed_calls(self) -> None:
         started = self.post.reminders.started
@@ -12773,6 +13434,25 @@ class Actions:
     async def do_tasks(self) -> List[Json]:
         return await self._runtime.post.run_as(ADMIN, self._runtime.post.tasks.listing)
 
+    async def do_workers(self) -> Optional[Json]:
+        return await self._runtime.workers()
+
+    async def do_work(
+        self,
+        agent: str,
+        worker: str,
+        ask: Literal["hello", "wait", "claim", "hold", "end"],
+        task_id: str = "",
+        step: str = "",
+        thread: str = "",
+        status: Literal["completed", "failed"] = "failed",
+        text: str = "",
+    ) -> Json:
+        member = cast(Agent, await self._member(agent))
+        progress = {"step": one_line(step, 150), "thread": thread if THREAD_ID.fullmatch(thread) else ""}
+        outcome = status, clip(without_colours(text), MAX_CONTENT)
+        return await cast(Bridge, self._bridge).foreman.serve(member, worker[:40], ask, task_id, progress, outcome)
+
     async def do_check_store(self) -> Json:
         store = self._runtime.post.store
         damaged = await self._runtime.post.run(store.check)
@@ -13022,26 +13702,6 @@ class Control:
                 if not reader.at_eof():
                     writer.write(encode_reply(reply, request["language"]))
                     await writer.drain()
-
-    def ask(self, action: str, arguments: Json) -> Any:
-        request = json_bytes({"action": action, "arguments": arguments, "language": Text.language})
-        give_up = time.monotonic() + 5
-        while True:
-            with contextlib.suppress(FileNotFoundError, ConnectionError, ValueError), open(self._file, "rb") as file:
-                record = from_json(file.read())
-                sock = socket.create_connection(("127.0.0.1", record["port"]))
-                break
-            if time.monotonic() > give_up:
-                raise Fault(
-                    "A bridge is running but does not answer. See its log.", "桥接在运行，但没有回应。请查看日志。"
-                )
-            time.sleep(0.05)  # It is just starting.
-        with sock, sock.makefile("rb") as stream:
-            sock.sendall(b"%b%d\n%b" % (record["key"].encode(), len(request), request))
-            reply = as_dict(json_or(stream.read()))
-        if "result" not in reply:
-            raise Fault(reply.get("error") or Text("The bridge stopped before it answered.", "桥接在回应之前停止了。"))
-        return reply["result"]
 
 
 # ======================================================================================================================
@@ -13387,6 +14047,10 @@ class McpExchange(Exchange):
         if self._http.command != "POST":
             raise Denied(405, "Use POST.", "请使用 POST。")
         message = json_or(self._read_body())
+        if as_dict(message).get("method") == WORK_METHOD:
+            result = self._perform("work", {**as_dict(message.get("params")), "agent": agent.user})
+            self._send(200, encode_reply({"jsonrpc": "2.0", "id": message.get("id"), "result": result}, self._language))
+            return
         try:
             era = self._check_mcp(message)
         except RpcError as refused:
@@ -14050,9 +14714,8 @@ def verb(name: str, usage: str, en: str, zh: str) -> Callable[[F], F]:
 
 def act(home: str, action: str, arguments: Json, wanted: Callable[[Server], bool] = lambda _: False) -> Any:
     """Have the running bridge perform an action. If none runs, do it here, with only the `wanted` upstreams."""
-    control = Control(home)
     if is_bridge_running(home):
-        return control.ask(action, arguments)
+        return ask_bridge(home, action, arguments)
 
     async def perform() -> Any:
         async with started_runtime(load_config(home), wanted) as runtime:
@@ -14232,8 +14895,7 @@ def not_running() -> Fault:
 
 @verb("status", "[--json]", "Show the running bridge", "查看运行状态")
 def show_status(home: str, *, json_: bool = False) -> int:
-    control = Control(home)
-    status: Json = control.ask("status", {}) if is_bridge_running(home) else {"running": False}
+    status: Json = ask_bridge(home, "status", {}) if is_bridge_running(home) else {"running": False}
     if json_:
         print_json(status)
         return 0 if status["running"] else 1
@@ -14260,10 +14922,9 @@ def show_status(home: str, *, json_: bool = False) -> int:
 
 @verb("stop", "", "Stop the running bridge", "停止桥接")
 def stop_bridge(home: str) -> None:
-    control = Control(home)
     if not is_bridge_running(home):
         raise not_running()
-    control.ask("stop", {})
+    ask_bridge(home, "stop", {})
     stopped = claim_home(home, patience=20)
     if stopped is None:
         raise Fault("The bridge has not stopped yet. See its log.", "桥接还没有停下，请查看日志。")
@@ -14273,11 +14934,11 @@ def stop_bridge(home: str) -> None:
 
 @verb("panel", "", "Print the panel's link, with its token", "显示带令牌的面板链接")
 def show_panel(home: str) -> None:
-    control, config = Control(home), ensure_panel_token(load_config(home))
+    config = ensure_panel_token(load_config(home))
     address = config.panel.address()
     if address is None:
         raise Fault("The panel is off. Set [panel] listen.", "面板已关闭，请设置 [panel] listen。")
-    url = control.ask("status", {})["panel"] if is_bridge_running(home) else None
+    url = ask_bridge(home, "status", {})["panel"] if is_bridge_running(home) else None
     if not config.panel.token:
         raise next((fault for fault in config.faults if fault.key == "token"), config.faults[0])
     print(with_query(url or panel_url(*address), token=config.panel.token))
@@ -14357,6 +15018,137 @@ def serve_agent(home: str, *, as_: Optional[str] = None, tools: str = "") -> Non
         asyncio.run(serve())
 
 
+WORK_TOKEN = "XIAOZHI_AGENT_TOKEN"
+
+
+def mcp_url(url: str) -> str:
+    parts = check_url(unquoted(url), "http", "https")
+    return parts._replace(path=parts.path.rstrip("/") or "/mcp").geturl()
+
+
+def worker_here(config: Config, name: str, command: str, folder: str) -> Agent:
+    """What `work` runs. The options come before this home's own [agent] section, and that before the agent's name."""
+    agent = next((agent for agent in config.all(Agent) if fold(agent.user) == fold(name)), Agent(cwd=os.getcwd()))
+    default = [fold(name)] if fold(name) in CODING_CLIS else [cli for cli in CODING_CLIS if first_installed(cli)][:1]
+    words = tuple(split_command(command) or agent.worker or default)
+    if not words:
+        raise Fault(
+            "Say what runs the tasks: --worker codex, claude or a command.", "请用 --worker 指定 codex、claude 或命令。"
+        )
+    if os.path.dirname(words[0]) and command:
+        words = (os.path.abspath(os.path.expanduser(words[0])), *words[1:])
+    keys = {key: config.variables.get(key) for key in key_variables(words, config.child_env(agent.env))[0]}
+    env = {**{key: value for key, value in keys.items() if value}, **agent.env}
+    for key, value in env.items():
+        SECRETS.add_setting(key, value)
+    folder = os.path.abspath(os.path.expanduser(folder)) if folder else agent.cwd
+    return dataclasses.replace(agent, worker=Command(words), cwd=folder, env=env)
+
+
+@verb(
+    "work",
+    "URL [--worker COMMAND] [--cwd DIR]",
+    "Run an agent's tasks here, for the bridge whose /mcp is URL",
+    "在本机执行智能体的任务；URL 是桥接的 /mcp",
+)
+def work_for_bridge(home: str, url: str, *, worker: str = "", cwd: str = "") -> None:
+    config, url = load_config(home), mcp_url(url)
+    token = config.variables.get(WORK_TOKEN).strip()
+    if not (token and is_plain_header("Authorization", token)):
+        raise Fault(
+            f"Set {WORK_TOKEN} to the agent's token, in the environment or in .env.",
+            f"请在环境变量或 .env 里把 {WORK_TOKEN} 设为这个智能体的 token。",
+        )
+    SECRETS.add(token, is_secret=True)
+
+    async def meet() -> Json:
+        """A refusal now is the owner's slip, and they are there to read it. A bridge that is away may come."""
+        try:
+            return await remote.ask_once("hello")
+        except Rejected as fault:
+            return {"refusal": fault}
+
+    async def serve() -> None:
+        hello = await Backoff("the bridge", longest=30).insist(meet, config.bridge)
+        if "refusal" in hello:
+            raise hello["refusal"]
+        agent = worker_here(config, hello["agent"], worker, cwd)
+        for fault in program_faults(agent.worker, config.path(agent.cwd), config.child_env(agent.env)):
+            raise Fault(fault)
+        for fault in await worker_faults(config, agent):
+            warn(fault)
+        takers = ", ".join(hello["accept_from"]) or "no one: set accept_from on the bridge"
+        log.note(hello["agent"], f"runs {program_name(agent.worker)} in {config.path(agent.cwd)}, for {takers}")
+        await remote.run(agent)
+
+    async def until_stopped() -> None:
+        prepare_loop()
+        stopping = asyncio.Event()
+        on_stop_signals(stopping.set)
+        await race(serve(), stopping.wait())
+
+    remote = RemoteWorker(config, url, token)
+    with contextlib.ExitStack() as ending:
+        with contextlib.suppress(Fault, OSError):  # The first on a token ends what a killed one left running.
+            mark = digest(os.path.realpath(home) + token, 16)
+            ending.callback(FileLock(os.path.join(config.data, f"work-{mark}.lock"), 0).close)
+            Child.mark = mark + ":"
+            kill_marked(Child.mark)
+        log.open()
+        ending.callback(log.close)
+        ending.callback(kill_marked, Child.mark)
+        asyncio.run(until_stopped())
+
+
+def program_faults(command: Words, folder: str, env: Table) -> Iterator[Text]:
+    import shutil
+
+    if not os.path.isdir(folder):
+        yield Text(f"The folder {folder} does not exist.", f"文件夹 {folder} 不存在。")
+    elif not shutil.which(find_program(command[0], folder, env), path=env.get("PATH")):
+        name = command[0]
+        yield Text(
+            f"{name} cannot be run. Install it, or give its full path.", f"无法运行 {name}。请先安装，或写完整路径。"
+        )
+
+
+async def worker_faults(config: Config, agent: Agent) -> List[Text]:
+    """What would keep a coding program from working, in the folder and with the variables that it will really have."""
+    name, env, faults = program_name(agent.worker), config.child_env(agent.env), []
+    if name not in CODING_CLIS:
+        return []
+
+    def run(*words: str) -> Awaitable[Finished]:
+        return run_program((agent.worker[0], *words), config.path(agent.cwd), env, 20)
+
+    cli, (keys, may_log_in) = CODING_CLIS[name], key_variables(agent.worker, env)
+    if not (coding_cli(agent.worker) or has_flag(agent.worker, cli.writing_flags)):
+        old = shlex.join([name, *agent.worker[1:]])
+        faults.append(
+            Text(
+                f"`{old}` is the old recipe, which cannot write a file and yet reports success. Write: worker = {name}",
+                f"`{old}` 是旧写法，它改不了文件却会报告成功。请改成：worker = {name}",
+            )
+        )
+    is_signed_in = (
+        not keys or any(map(env.get, keys)) or (may_log_in and not (await run(*cli.login_status.split())).failed)
+    )
+    if not is_signed_in:
+        key = next(filter(config.variables.get, keys), keys[0])
+        is_misnamed = (
+            key == "CODEX_API_KEY" and not config.variables.get(key) and config.variables.get("OPENAI_API_KEY")
+        )
+        line = f"env.{key} = ${{{'OPENAI_API_KEY' if is_misnamed else key}}}"
+        login = Text(f", or run: {name} {cli.login}", f"，或运行：{name} {cli.login}") if may_log_in else Text()
+        faults.append(
+            Text(f"It has no login or key. Add the line `{line}`", f"它没有登录，也没有密钥。请加上 `{line}`") + login
+        )
+    if name == "codex" and not has_flag(agent.worker, CODEX_SANDBOX):
+        for reason in re.findall(r"^bwrap: .*", (await run("sandbox", "--", "true")).errors, re.M):
+            faults.append(Text(f"Its sandbox does not work here: {reason}", f"它的沙箱在这台机器上不可用：{reason}"))
+    return faults
+
+
 SWITCHED_OFF = Text("It is switched off (enabled = no).", "已停用（enabled = no）。")
 
 
@@ -14389,11 +15181,11 @@ class Doctor:
         self._check_names(config)
         self._check_clock(config)
         self._check_network(config)
-        control = Control(self._home)
+        ask = functools.partial(ask_bridge, self._home)
         lock = claim_home(self._home, 0.1)
         if lock is None:  # The running bridge is asked about its links, which must not be dialled a second time.
-            self._check_links(config, control.ask)
-            self._check_tools(control.ask)
+            self._check_links(config, ask)
+            self._check_tools(ask)
             return
         with contextlib.closing(lock):  # Meanwhile no bridge can start and dial them too.
             self._check_port(config)
@@ -14461,27 +15253,17 @@ class Doctor:
 
     def _check_programs(self, config: Config) -> None:
         """Those that run only now and then. An upstream's is tried by starting it."""
-        import shutil
-
         sections: List[Any] = [*config.all(Member), *(tool for tool in config.all(Declared) if tool.enabled)]
-        for section in sections:
-            env = config.child_env(section.env)
-            for key in ("command", "worker", "on_message"):
-                words = getattr(section, key, None)
-                folder = config.home if key == "on_message" else config.path(getattr(section, "cwd", "."))
-                if words and not os.path.isdir(folder):
-                    self._say(
-                        f"[{section.section}] cwd",
-                        Text(f"The folder {folder} does not exist.", f"文件夹 {folder} 不存在。"),
-                    )
-                elif words and not shutil.which(find_program(words[0], folder, env), path=env.get("PATH")):
-                    self._say(
-                        f"[{section.section}] {key}",
-                        Text(
-                            f"{words[0]} cannot be run. Install it, or give its full path.",
-                            f"无法运行 {words[0]}。请先安装，或写完整路径。",
-                        ),
-                    )
+        for section, key in itertools.product(sections, ("command", "worker", "on_message")):
+            words, subject = getattr(section, key, None), f"[{section.section}] {key}"
+            folder = config.home if key == "on_message" else config.path(getattr(section, "cwd", "."))
+            faults = list(program_faults(words, folder, config.child_env(section.env))) if words else []
+            if words and key == "worker":
+                faults = faults or asyncio.run(worker_faults(config, section))
+                if not faults:
+                    self._say(subject, fine=program_name(words))
+            for fault in faults:
+                self._say(subject if os.path.isdir(folder) else f"[{section.section}] cwd", fault)
 
     def _check_names(self, config: Config) -> None:
         users = [member.user for member in config.all(Member)]
@@ -14491,7 +15273,7 @@ class Doctor:
             self._say(tr("contact ", "联系人 ") + contact.name, fine=contact.type, warning=unknown and words)
         for agent in config.all(Agent):
             strangers = [name for name in agent.accept_from if fold(name) not in map(fold, [*users, ADMIN, "*"])]
-            if agent.worker and (strangers or not agent.accept_from):
+            if strangers or (agent.worker and not agent.accept_from):
                 self._say(
                     f"[{agent.section}] accept_from",
                     warning=Text(
@@ -14566,6 +15348,11 @@ class Doctor:
     def _check_links(self, config: Config, ask: Callable[[str, Json], Any]) -> None:
         status = ask("status", {})
         self._say(tr("panel port", "面板端口"), status["panel_fault"])
+        remote = ask("workers", {})["remote"]
+        for agent in config.all(Agent):
+            if agent.token and agent.accept_from and not agent.worker:
+                away = Text("None is connected. On its machine, run: work URL", "不在线。请在那台机器上运行：work 地址")
+                self._say(f"[{agent.section}] worker", fine="work", warning=agent.user not in remote and away)
         running = {link["name"] for link in status["links"] if link["state"] != "off"}
         for endpoint in config.all(Endpoint):
             tested = ask("test_endpoint", {"name": endpoint.name}) if endpoint.name in running else {"ok": True}
@@ -14653,11 +15440,15 @@ def run_doctor(home: str, *, online: bool = False) -> int:
     return 0
 
 
-def install_steps() -> str:
-    return tr("To install, stop a running bridge, and then run:", "安装方法：先停掉正在运行的桥接，再执行：")
+class Unit(NamedTuple):
+    name: str
+    title: str
+    words: Words  # What it runs.
+    printer: str  # The command that prints it.
+    before: str  # What to do first.
 
 
-def systemd_unit(words: Words) -> str:
+def systemd_unit(unit: Unit) -> str:
     import getpass
 
     def quoted(word: str) -> str:
@@ -14665,11 +15456,11 @@ def systemd_unit(words: Words) -> str:
         return to_json(word) if re.search(r"""[\s"'\\;]""", word) else word
 
     return f"""\
-# {install_steps()}
-#   {own_command()} service | sudo tee /etc/systemd/system/xiaozhi-bridge.service
-#   sudo systemctl enable --now xiaozhi-bridge
+# {unit.before}
+#   {unit.printer} | sudo tee /etc/systemd/system/{unit.name}.service
+#   sudo systemctl enable --now {unit.name}
 [Unit]
-Description=Xiaozhi MCP bridge
+Description={unit.title}
 Wants=network-online.target
 After=network-online.target
 StartLimitIntervalSec=0
@@ -14677,7 +15468,7 @@ StartLimitIntervalSec=0
 [Service]
 User={os.environ.get("SUDO_USER") or getpass.getuser()}
 Environment={to_json("PATH=" + os.environ.get("PATH", os.defpath).replace("%", "%%"))}
-ExecStart={" ".join(map(quoted, words))}
+ExecStart={" ".join(map(quoted, unit.words))}
 Restart=always
 RestartSec=3
 KillMode=mixed
@@ -14686,18 +15477,18 @@ KillMode=mixed
 WantedBy=multi-user.target"""
 
 
-def procd_script(words: Words) -> str:
+def procd_script(unit: Unit) -> str:
     return f"""\
 #!/bin/sh /etc/rc.common
-# {install_steps()}
-#   {own_command()} service > /etc/init.d/xiaozhi-bridge && chmod +x /etc/init.d/xiaozhi-bridge
-#   /etc/init.d/xiaozhi-bridge enable && /etc/init.d/xiaozhi-bridge start
+# {unit.before}
+#   {unit.printer} > /etc/init.d/{unit.name} && chmod +x /etc/init.d/{unit.name}
+#   /etc/init.d/{unit.name} enable && /etc/init.d/{unit.name} start
 USE_PROCD=1
 START=99
 
 start_service() {{
     procd_open_instance
-    procd_set_param command {shlex.join(words)}
+    procd_set_param command {shlex.join(unit.words)}
     procd_set_param env HOME={shlex.quote(os.path.expanduser("~"))}
     procd_set_param respawn 3600 5 0
     procd_set_param term_timeout 10
@@ -14707,19 +15498,20 @@ start_service() {{
 }}"""
 
 
-def launchd_plist(words: Words) -> str:
+def launchd_plist(unit: Unit) -> str:
     import html
 
+    comment = re.sub("-(?=-)", "-''", unit.printer)  # An XML comment cannot hold two hyphens in a row.
     return f"""\
 <?xml version="1.0" encoding="UTF-8"?>
-<!-- {install_steps()}
-  {own_command()} service > ~/Library/LaunchAgents/xiaozhi-bridge.plist
-  launchctl load -w ~/Library/LaunchAgents/xiaozhi-bridge.plist -->
+<!-- {unit.before}
+  {comment} > ~/Library/LaunchAgents/{unit.name}.plist
+  launchctl load -w ~/Library/LaunchAgents/{unit.name}.plist -->
 <plist version="1.0">
 <dict>
-  <key>Label</key><string>xiaozhi-bridge</string>
+  <key>Label</key><string>{unit.name}</string>
   <key>ProgramArguments</key>
-  <array>{"".join(f"<string>{html.escape(word)}</string>" for word in words)}</array>
+  <array>{"".join(f"<string>{html.escape(word)}</string>" for word in unit.words)}</array>
   <key>EnvironmentVariables</key>
   <dict><key>PATH</key><string>{html.escape(os.environ.get("PATH", os.defpath))}</string></dict>
   <key>RunAtLoad</key><true/>
@@ -14728,37 +15520,59 @@ def launchd_plist(words: Words) -> str:
 </plist>"""
 
 
-def windows_task(words: Words) -> str:
+def windows_task(unit: Unit) -> str:
     advice = tr(
-        "Paste into PowerShell. The task starts at log-on, and again within a minute whenever the bridge has stopped.",
-        "把下面的内容粘贴到 PowerShell。任务会在登录时启动，桥接停止后一分钟内会再次启动。",
+        "Paste into PowerShell. The task starts at log-on, and again within a minute whenever it has stopped.",
+        "把下面的内容粘贴到 PowerShell。任务会在登录时启动，停止后一分钟内会再次启动。",
     )
-    program = re.sub(r"(?i)python\.exe$", "pythonw.exe", words[0])  # No console window.
-    program, arguments = (text.replace("'", "''") for text in (program, subprocess.list2cmdline(words[1:])))
+    program = re.sub(r"(?i)python\.exe$", "pythonw.exe", unit.words[0])  # No console window.
+    program, arguments = (text.replace("'", "''") for text in (program, subprocess.list2cmdline(unit.words[1:])))
     return f"""\
 # {advice}
+# {unit.before}
 $action = New-ScheduledTaskAction -Execute '{program}' -Argument '{arguments}'
 $logon = New-ScheduledTaskTrigger -AtLogOn -User $env:USERNAME
 $again = New-ScheduledTaskTrigger -Once -At (Get-Date) -RepetitionInterval (New-TimeSpan -Minutes 1)
 $settings = New-ScheduledTaskSettingsSet -ExecutionTimeLimit (New-TimeSpan) -MultipleInstances IgnoreNew `
     -AllowStartIfOnBatteries -DontStopIfGoingOnBatteries
-Register-ScheduledTask -TaskName xiaozhi-bridge -Action $action -Trigger $logon,$again -Settings $settings -Force
-Start-ScheduledTask -TaskName xiaozhi-bridge"""
+Register-ScheduledTask -TaskName {unit.name} -Action $action -Trigger $logon,$again -Settings $settings -Force
+Start-ScheduledTask -TaskName {unit.name}"""
 
 
 @verb(
     "service",
-    "[systemd|procd|launchd|windows]",
-    "Print what starts the bridge at boot on this host",
+    "[systemd|procd|launchd|windows] [work URL ...]",
+    "Print what starts the bridge, or `work`, at boot on this host",
     "输出本机的开机自启配置",
 )
-def print_service(home: str, kind: str = "") -> None:
+def print_service(home: str, *words: str, worker: str = "", cwd: str = "") -> None:
     makers = {"systemd": systemd_unit, "procd": procd_script, "launchd": launchd_plist, "windows": windows_task}
     linux = "procd" if os.path.exists("/sbin/procd") else "systemd"
-    kind = kind.lower() or {"win32": "windows", "darwin": "launchd"}.get(sys.platform, linux)
+    urls = [mcp_url(word) for word in words if "://" in word]
+    kind = " ".join(word.lower() for word in words if "://" not in word and word != "work")
+    if len(urls) != bool(urls or worker or cwd or "work" in words):
+        raise Fault("For a worker, give one URL: service work URL", "执行端需要一个地址：service work 地址")
+    kind = kind or {"win32": "windows", "darwin": "launchd"}.get(sys.platform, linux)
     if kind not in makers:
         raise Fault(f"The kinds are: {', '.join(makers)}.", f"可选类型：{'、'.join(makers)}。")
-    print(makers[kind]((sys.executable, SCRIPT, "--home", home, "run")))
+    start, printer = (sys.executable, SCRIPT, "--home", home), f"{own_command()} service"
+    before = tr("To install, stop a running bridge, and then run:", "安装方法：先停掉正在运行的桥接，再执行：")
+    unit = Unit("xiaozhi-bridge", "Xiaozhi MCP bridge", (*start, "run"), printer, before)
+    if urls:
+        work = (
+            "work",
+            *urls,
+            "--cwd",
+            os.path.abspath(os.path.expanduser(cwd)),
+            *(("--worker", worker) if worker else ()),
+        )
+        before = tr(
+            f"To install, put {WORK_TOKEN}=... into the home's .env, and then run:",
+            f"安装方法：先在主目录的 .env 里写 {WORK_TOKEN}=…，再执行：",
+        )
+        printer = f"{printer} {one_line(shlex.join(work), 4 * KB)}"
+        unit = Unit("xiaozhi-work", "Xiaozhi worker", (*start, *work), printer, before)
+    print(makers[kind](unit))
 
 
 def print_help() -> None:
