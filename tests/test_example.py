@@ -18,7 +18,7 @@ CONTEXT_TOKEN=synthetic-context
 DAD_ROBOT=synthetic-robot
 DAD_SECRET=synthetic-secret
 CODEX_TOKEN=synthetic-codex
-OPENAI_API_KEY=synthetic-key
+CODEX_API_KEY=synthetic-key
 """
 SHAPES = xb.SINGLE_SECTIONS | xb.NAMED_SECTIONS
 
