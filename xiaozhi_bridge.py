@@ -1157,6 +1157,7 @@ DAY_PARTS = {
     11: (range(12), None),  # am
     12: (range(12, 24), None),  # pm
 }
+EVENING = 8
 # What an hour means on a later day, when no part of the day is named. Five is as likely to be either.
 USUAL_HOURS = {1: 13, 2: 14, 3: 15, 4: 16, **{hour: hour for hour in range(6, 13)}}
 DATE_FIELDS = {*Schedule._fields, *"days weeks months years year leap".split()}
@@ -1230,11 +1231,8 @@ class TimePhrase:
     def _refusal(self, why: Text) -> Fault:
         if self._now < CLOCK_FLOOR:
             return Fault(why)
-        now = local_time(self._now), weekday(day_and_seconds(self._now, Family.zone)[0])
-        return Fault(
-            why
-            + Text(f" It is now {now[0]}, {ENGLISH_WEEKDAYS[now[1]]}.", f"现在是 {now[0]}，星期{WEEKDAYS[now[1]]}。")
-        )
+        now, day = local_time(self._now), weekday(day_and_seconds(self._now, Family.zone)[0])
+        return Fault(why + Text(f" It is now {now}, {ENGLISH_WEEKDAYS[day]}.", f"现在是 {now}，星期{WEEKDAYS[day]}。"))
 
     def _take_zone(self, text: str) -> str:
         is_dated = re.match(r"\d{4}[-/年]", text)  # Otherwise 8:00-09:00 is from eight to nine.
@@ -1401,38 +1399,46 @@ class TimePhrase:
     def _time_of_day(self, usual: float, earlier: Optional[float], is_next: bool) -> float:
         """In seconds. `usual` is for when it says none, and `earlier` is that of what is being moved."""
         said = self._said
-        is_evening = "eve" in said and "exact" not in said and said.get("hour") in (0, *range(5, 13))
-        spans = [DAY_PARTS[part][0] for part in self._parts or [8] * is_evening]
         if "hour" not in said:
-            if "before" in said or len(spans) > 1:
-                raise self._refusal(UNREADABLE)
-            if not spans:
-                return self._seconds if "same" in said else usual
-            if DAY_PARTS[self._parts[0]][1] is None or "same" in said:
-                raise self._refusal(WHICH_HOUR)
-            return cast(int, DAY_PARTS[self._parts[0]][1]) * HOUR
-        hour, minutes, second = said["hour"], said.get("minute", 0) + said.get("before", 0), said.get("second", 0)
-        if hour > 24 or max(minutes, second) >= 60 or "same" in said or {"minute", "before"} <= said.keys():
+            return self._time_without_hour(usual)
+        minutes, second = said.get("minute", 0) + said.get("before", 0), said.get("second", 0)
+        if said["hour"] > 24 or max(minutes, second) >= 60 or "same" in said or {"minute", "before"} <= said.keys():
             raise self._refusal(IMPOSSIBLE)
         rest = (-minutes if "before" in said else minutes) * MINUTE + second
-        hours = [hour] if hour > 12 else [hour % 12, hour % 12 + 12, hour % 12 + 24]
-        if spans:
-            hours = [each for each in hours if all(each in span or each - 24 in span for span in spans)]
-        elif "exact" in said or hour not in range(1, 13):
-            hours = [hour]
-        elif earlier is not None:
-            hours = [each for each in hours if 5 <= each <= 24 or earlier < 7 * HOUR]
-            hours.sort(key=lambda each: abs(each * HOUR - earlier))
-        elif is_next:
-            hours = [each for each in hours if each * HOUR + rest > self._seconds] or [hour % 12 + 36]
-            is_unlikely = hours[0] in range(25, 30) and self._seconds < 21 * HOUR  # 三点, at dinner.
-            hours = [] if is_unlikely else hours if "days" in said else [hours[0] % 24]
-            hours = [hour] if "days" in said and hours and hours[0] > 24 else hours  # Of today, it is past.
-        else:
-            hours = [USUAL_HOURS[hour]] if hour in USUAL_HOURS else []
-        if not hours:
+        for hour in self._hours(rest, earlier, is_next):
+            return float(hour * HOUR + rest)
+        raise self._refusal(WHICH_HOUR)
+
+    def _time_without_hour(self, usual: float) -> float:
+        if "before" in self._said or len(self._parts) > 1:
+            raise self._refusal(UNREADABLE)
+        if not self._parts:
+            return self._seconds if "same" in self._said else usual
+        hour = DAY_PARTS[self._parts[0]][1]
+        if hour is None or "same" in self._said:
             raise self._refusal(WHICH_HOUR)
-        return float(hours[0] * HOUR + rest)
+        return hour * HOUR
+
+    def _hours(self, rest: float, earlier: Optional[float], is_next: bool) -> List[int]:
+        """What the hour that was said may mean, the likeliest first. `rest` is the seconds past it."""
+        said, hour = self._said, self._said["hour"]
+        readings = [hour] if hour > 12 else [hour % 12, hour % 12 + 12, hour % 12 + 24]
+        is_evening = "eve" in said and "exact" not in said and hour not in range(1, 5) and hour <= 12
+        spans = [DAY_PARTS[part][0] for part in self._parts or [EVENING] * is_evening]
+        if spans:
+            return [each for each in readings if all(each in span or each - 24 in span for span in spans)]
+        if "exact" in said or hour not in range(1, 13):
+            return [hour]
+        if earlier is not None:
+            waking = [each for each in readings if 5 <= each <= 24 or earlier < 7 * HOUR]
+            return sorted(waking, key=lambda each: abs(each * HOUR - earlier))
+        if not is_next:
+            return [USUAL_HOURS[hour]] if hour in USUAL_HOURS else []
+        coming = next((each for each in readings if each * HOUR + rest > self._seconds), hour % 12 + 36)
+        if "days" in said:
+            return [coming if coming <= 24 else hour]  # Otherwise it is past.
+        is_unlikely = coming in range(25, 30) and self._seconds < 21 * HOUR  # 三点, said at dinner.
+        return [] if is_unlikely else [coming % 24]
 
     def moment(self) -> float:
         """Past or future. A date alone is its start."""
@@ -1873,9 +1879,8 @@ class Log:
 
     def _add(self, rate: Rate, text: str) -> None:
         missed, rate.missed = rate.missed, 0
-        line = f"{local_time(time.time(), '%Y-%m-%d %H:%M:%S')} {text}" + (
-            f" (after {missed} lines left out)\n" if missed else "\n"
-        )
+        gap = f" (after {missed} lines left out)" if missed else ""
+        line = f"{local_time(time.time(), '%Y-%m-%d %H:%M:%S')} {text}{gap}\n"
         self.recent.append((next(self._numbers), line))
         for outlet in self._outlets:
             outlet.add(line)
@@ -5816,9 +5821,7 @@ class Era(NamedTuple):
     meta: Json  # Added to each request's _meta.
     result_fields: bytes = b""  # Added to each result.
     list_fields: bytes = b""  # And to a list of tools.
-    repeats_in_headers: bool = (
-        False  # Over HTTP, a request's headers repeat its body, and its status an unknown method.
-    )
+    repeats_in_headers: bool = False  # Over HTTP, headers repeat a request's body, and the status an unknown method.
     hanging_up_cancels: bool = False  # Otherwise a notification does, and a stream that was cut can be resumed.
     changes_need_subscribing: bool = False
 
@@ -6328,9 +6331,7 @@ class HttpClient(Client):
         if is_event_stream(response):
             for _, data in events.read(response):
                 if self._pass_on(json_or(data), number):
-                    interrupter.hurry(
-                        1
-                    )  # Reading to the end lets the connection be reused; the server should end it now.
+                    interrupter.hurry(1)  # Reading to the end, which should be near, lets us reuse the connection.
                     with contextlib.suppress(OSError):
                         response.read(CHUNK)
                     return True
@@ -8522,44 +8523,46 @@ class Reminders:
         return key not in self._stuck
 
     def _fire(self, entry: Entry) -> None:
-        """A plain reminder for one user is only renamed, so it comes on a full disk too."""
-        for _, row in self._store.rows("reminders", [entry]):
-            due, steps = due_of((entry, row)), [delete("reminders", entry)]
-            if entry.state == "running":
-                self.end_call(
-                    (entry, row),
-                    Text(
-                        "The bridge stopped meanwhile, so it may or may not have run.",
-                        "桥接中途停止，不知道是否已执行。",
-                    ),
-                )
-                return
-            this: Json = {**row, "due": due.moment, "repeat": None, "timer": None}
-            if entry.state == "call" and self._directory.is_removed(entry.owner):  # No one could ever cancel it.
-                due = due._replace(repeat=None)
-            if due.repeat:  # After downtime it comes once, and goes on from now; a call, from what is not too late.
-                now = time.time() - self.LATEST_CALL * (entry.state == "call")
-                moment = due.repeat.next_after(max(now, due.moment, row.get("instead_of", 0)))
-                this["id"] = f"{entry.id}-{int(due.moment)}"
-                steps = [self._retimed(entry, moment)]
-                if due.is_timer:  # It was put off once, and is on the clock again.
-                    steps = rewrite("reminders", entry, entry._replace(tag=due_tag(moment)), {**row, "timer": None})
-            if entry.state == "call":
-                running = entry._replace(id=this["id"], state="running", size=len(encode_row(this)))
-                starting = [put("reminders", running, this), *steps]
-                if not due.repeat:
-                    running = entry._replace(state="running")
-                    starting = [restate("reminders", entry, "running")]
-                self._store.commit(starting)
-                self._running.add(running.id)
-                self.started.append((running, row))
-                return
-            users = [self._directory.by_id(str(key)) for key in row["for"] or [entry.owner]]
-            if due.repeat or due_tag(row["due"]) != entry.tag:
-                self._mail.post(this, users, steps)
-                self._thin_out(entry.id, users)
-            else:
-                self._mail.post(row, users, kept_at=f"reminders/{entry.name()}")
+        for reminder in self._store.rows("reminders", [entry]):
+            {"waiting": self._deliver, "call": self._start_call, "running": self._give_up_call}[entry.state](reminder)
+
+    def _occurrence(self, reminder: Reminder, since: float) -> Tuple[Json, List[Step]]:
+        """This one time of it; and the steps that remove it, or put a repeat on to its first time after `since`."""
+        (entry, row), due = reminder, due_of(reminder)
+        this = {**row, "due": due.moment, "repeat": None, "timer": None}
+        if not due.repeat:
+            return this, [delete("reminders", entry)]
+        this["id"] = f"{entry.id}-{int(due.moment)}"
+        moment = due.repeat.next_after(max(since, due.moment, row.get("instead_of", 0)))
+        if due.is_timer:  # It was put off once, and is on the clock again.
+            return this, rewrite("reminders", entry, entry._replace(tag=due_tag(moment)), {**row, "timer": None})
+        return this, [self._retimed(entry, moment)]
+
+    def _deliver(self, reminder: Reminder) -> None:
+        """After downtime a repeat comes once. A plain one is only renamed, so it comes on a full disk too."""
+        entry, row = reminder
+        users = [self._directory.by_id(str(key)) for key in row["for"] or [entry.owner]]
+        if row.get("repeat") or due_tag(row["due"]) != entry.tag:
+            this, steps = self._occurrence(reminder, time.time())
+            self._mail.post(this, users, steps)
+            self._thin_out(entry.id, users)
+        else:
+            self._mail.post(row, users, kept_at=f"reminders/{entry.name()}")
+
+    def _start_call(self, reminder: Reminder) -> None:
+        entry, row = reminder
+        running, steps = entry._replace(state="running"), [restate("reminders", entry, "running")]
+        if row.get("repeat") and not self._directory.is_removed(entry.owner):  # Or no one could ever cancel it.
+            this, steps = self._occurrence(reminder, time.time() - self.LATEST_CALL)
+            running = running._replace(id=this["id"], size=len(encode_row(this)))
+            steps.insert(0, put("reminders", running, this))
+        self._store.commit(steps)
+        self._running.add(running.id)
+        self.started.append((running, row))
+
+    def _give_up_call(self, reminder: Reminder) -> None:
+        why = Text("The bridge stopped meanwhile, so it may or may not have run.", "桥接中途停止，不知道是否已执行。")
+        self.end_call(reminder, why)
 
     def _thin_out(self, key: str, users: List[User]) -> None:
         for box in (box_of(user) for user in users if user.kind != "contact"):
@@ -11230,6 +11233,25 @@ async def recall_message(caller: Caller, message_id: str, to: str = "", words: s
     return answer(caller, {"status": "recalled", "was_read": was_read}, Text("Recalled.", "已撤回。") + late)
 
 
+async def say_sent(caller: Caller, key: str, reached: List[User], full: List[User]) -> str:
+    """To a contact it is not "sent" until their service has taken it."""
+    data = {"message_id": key, "status": "sent", "from": caller.member.user, "to": list_names(reached)}
+    contacts = [person for person in reached if person.kind == "contact"]
+    boxes, phones = list_names(person for person in reached if person not in contacts), list_names(contacts)
+    text = Text(f"Sent to {boxes} ({key}).", f"已发给{boxes}（{key}）。")
+    if contacts == reached:
+        data["status"], text = "queued", Text(f"Pushing it to {phones} ({key}).", f"正在推送给{phones}（{key}）。")
+    elif contacts:
+        text += Text(f" Pushing it to {phones}.", f"正在推送给{phones}。")
+    if contacts:
+        data["queued"] = phones
+        text += Text(" You will be told if it does not arrive.", "送不到会通知你。") + await unless_running(caller)
+    if full:
+        data["mailbox_full"] = list_names(full)
+        text += Text(f" Not to {list_names(full)}: the mailbox is full.", f"{list_names(full)}的信箱已满，没有送到。")
+    return answer(caller, data, text)
+
+
 @builtin(
     "messages",
     "Send a message to one or several (to=all for everyone; no to for a reply), recall one, or list users.",
@@ -11273,25 +11295,7 @@ async def send_message(
             f"{name}正在做你的任务。这条会作为下一轮接着做（{key}），结果会以消息返回。",
         )
         return answer(caller, {**sent, "note": str(words)}, words)
-    key, reached, full = sent
-    names = list_names(reached)
-    data = {"message_id": key, "status": "sent", "from": user, "to": names}
-    contacts = [person for person in reached if person.kind == "contact"]
-    boxes, phones = list_names(person for person in reached if person not in contacts), list_names(contacts)
-    text = Text(f"Sent to {boxes} ({key}).", f"已发给{boxes}（{key}）。")
-    if contacts:  # It is not "sent" until their service has taken it.
-        is_all = contacts == reached
-        data.update(queued=phones, status="queued" if is_all else "sent")
-        text = (
-            Text(f"Pushing it to {phones} ({key}).", f"正在推送给{phones}（{key}）。")
-            if is_all
-            else text + Text(f" Pushing it to {phones}.", f"正在推送给{phones}。")
-        )
-        text += Text(" You will be told if it does not arrive.", "送不到会通知你。") + await unless_running(caller)
-    if full:
-        data["mailbox_full"] = list_names(full)
-        text += Text(f" Not to {list_names(full)}: the mailbox is full.", f"{list_names(full)}的信箱已满，没有送到。")
-    return answer(caller, data, text)
+    return await say_sent(caller, *sent)
 
 
 @builtin(
@@ -11359,6 +11363,25 @@ def reminder_line(reminder: Json) -> str:
     party = tr("Run ", "执行 ") + reminder["tool"] if "tool" in reminder else tr("To ", "提醒") + reminder["to"]
     tags = filter(None, (str(reminder_time(reminder)), reminder.get("repeat"), reminder["message_id"]))
     return f"{party} [{tr('; ', '；').join(tags)}]: {reminder['message']}"
+
+
+def what_is_set(reminder: Json, user: str, at: str) -> Text:
+    when, what, key = reminder_time(reminder), one_line(reminder["message"], 60), reminder["message_id"]
+    whom = Text("you", "你") if reminder["to"] == user else Text(clip(reminder["to"], 100))
+    deed = (
+        Text(f"run {reminder['tool']}", f"执行 {reminder['tool']}")
+        if "tool" in reminder
+        else Text("remind ", "提醒") + whom
+    )
+    words = Text(f"Will {deed.en} {when.en}: {what} ({key}).", f"将在{when.zh}{deed.zh}：{what}（{key}）。")
+    if "repeat" in reminder:
+        words += Text(f" It repeats {reminder['repeat']}.", f"重复：{reminder['repeat']}。")
+    if re.search("明|tomorrow", at, re.I) and day_and_seconds(time.time(), Family.zone)[1] < 4 * HOUR:
+        words += Text(
+            " It is past midnight: if the coming day was meant, move it to today.",
+            "现在已过零点，如果指的是天亮以后，请改成今天。",
+        )
+    return words
 
 
 async def how_it_arrives(caller: Caller, reminder: Json, users: List[User]) -> Text:
@@ -11449,25 +11472,11 @@ async def remind(
         reminder, users = await post.run_as(user, post.reminders.move, query._replace(at=""), when, call)
     else:
         if call and not content:
-            content = clip(
-                " ".join([call["tool"], *(f"{k}={read_string(v)}" for k, v in call["arguments"].items())]), 60
-            )
+            given = (f"{name}={read_string(value)}" for name, value in call["arguments"].items())
+            content = clip(" ".join([call["tool"], *given]), 60)
         due = TimePhrase(when, time.time()).due()
         reminder, users = await post.run_as(user, post.reminders.set, to, content, due, call)
-    moment, what = reminder_time(reminder), one_line(reminder["message"], 60)
-    whom = Text("you", "你") if reminder["to"] == user else Text(some_names(users))
-    words = Text(f"Will remind {whom.en} {moment.en}: ", f"将在{moment.zh}提醒{whom.zh}：")
-    if "tool" in reminder:
-        words = Text(f"Will run {reminder['tool']} {moment.en}: ", f"将在{moment.zh}执行 {reminder['tool']}：")
-    words = (Text("Changed. ", "已修改。") if is_move else Text()) + words
-    words += Text(f"{what} ({reminder['message_id']}).", f"{what}（{reminder['message_id']}）。")
-    if "repeat" in reminder:
-        words += Text(f" It repeats {reminder['repeat']}.", f"重复：{reminder['repeat']}。")
-    if re.search("明|tomorrow", at, re.I) and day_and_seconds(time.time(), Family.zone)[1] < 4 * HOUR:
-        words += Text(
-            " It is past midnight: if the coming day was meant, move it to today.",
-            "现在已过零点，如果指的是天亮以后，请改成今天。",
-        )
+    words = (Text("Changed. ", "已修改。") if is_move else Text()) + what_is_set(reminder, user, at)
     return answer(caller, reminder, words + await how_it_arrives(caller, reminder, users))
 
 

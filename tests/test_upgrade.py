@@ -24,7 +24,6 @@ from support.post import (
     texts,
     unread,
 )
-from support.programs import missing
 
 SAMPLE = ROOT / "tests/samples/format-1"
 LAST_OF_FORMAT_1 = "f9bb113"
@@ -46,7 +45,7 @@ def old_home(home, cloud):
     """A home whose script is the last that wrote format 1."""
     shown = subprocess.run([need("git"), "show", f"{LAST_OF_FORMAT_1}:{SCRIPT.name}"], cwd=ROOT, capture_output=True)
     if shown.returncode:
-        missing(f"a clone that has commit {LAST_OF_FORMAT_1}")
+        pytest.skip(f"needs the history back to commit {LAST_OF_FORMAT_1}")  # No tool that could be installed.
     home.write(SCRIPT.name, shown.stdout)
     cloud.greet = False  # It would drop the link over that release's tool names.
     return home
