@@ -817,6 +817,8 @@ class Schedule(NamedTuple):
     day: int = 0
     lunar: int = 0
     term: int = 0
+    skips: Sequence[int] = ()  # Days on which a repeat is left out, or has been moved to one of these moments:
+    extras: Sequence[float] = ()
 
     def fits(self, day: int) -> bool:
         calendar = lunar_date if self.lunar else solar_date
@@ -833,10 +835,32 @@ class Schedule(NamedTuple):
 
     def next_after(self, moment: float) -> float:
         days = itertools.count(day_and_seconds(moment, Family.zone)[0] - 1)
-        moments = (moment_of(day, self.seconds, Family.zone) for day in days if self.fits(day))
-        return next(each for each in moments if each > moment)
+        moments = (
+            moment_of(day, self.seconds, Family.zone) for day in days if self.fits(day) and day not in self.skips
+        )
+        return min([next(each for each in moments if each > moment), *(each for each in self.extras if each > moment)])
+
+    def day_of(self, moment: float) -> int:
+        """The day whose time this is."""
+        day, seconds = day_and_seconds(moment, Family.zone)
+        return day - (seconds + DAY == self.seconds)
+
+    def excepting(self, day: int, now: float, *extras: float) -> "Schedule":
+        """Without that day's time, and with these. Exceptions that are past are forgotten."""
+        skips = sorted(each for each in {*self.skips, day} if each >= day_and_seconds(now, Family.zone)[0] - 1)
+        kept = (each for each in self.extras if each > now and self.day_of(each) != day)
+        return self._replace(skips=skips, extras=sorted({*kept, *extras}))
 
     def words(self) -> Text:
+        now, words = time.time(), self._rule_in_words()
+        for moment in (moment_of(day, self.seconds, Family.zone) for day in self.skips if self.fits(day)):
+            when = local_time(moment, "%m-%d %H:%M")
+            words += Text(f", but not on {when}", f"，但跳过 {when} 这一次") if moment > now else Text()
+        for when in (local_time(moment, "%m-%d %H:%M") for moment in self.extras if moment > now):
+            words += Text(f", and once on {when}", f"，另在 {when} 有一次")
+        return words
+
+    def _rule_in_words(self) -> Text:
         en = ", ".join(ENGLISH_WEEKDAYS[each] for each in self.weekdays)
         zh = "、".join("周" + WEEKDAYS[each] for each in self.weekdays)
         clock = time.strftime("%H:%M", time.gmtime(self.seconds))
@@ -977,6 +1001,8 @@ REWRITES = r"""
     十零  十
     (小时|分钟?|年)半(?!夜)钟?  半\1
     月份  月
+    ^再?晚(?=[^点:上]{1,5}(分钟?|小时|天)$)  推迟
+    ^再?早(?=[^点:上]{1,5}(分钟?|小时|天)$)  提前
 """
 
 # What may stand for a number in TIME_WORDS.
@@ -1134,7 +1160,7 @@ TIME_WORDS = r"""
     (?<=[时天钟分])[零又]|and|'? ?time|timer  -
     [以之过]?后|[再等]?过了?|[再等]|in|after|later|from (?:now|today)|^\+|^pt?(?=\d)|从?现在(?:起|开始)  ahead=1
     [以之]?前|ago|before  ahead=-1
-    推迟|推后|延[后迟长]|[往向]后[推延挪]?|顺延|晚(?=.{1,5}[分小天])  shift=1
+    推迟|推后|延[后迟长]|[往向]后[推延挪]?|顺延|再?加|snooze|delay|postpone  shift=1
     提[前早]|[往向]前[推提挪]?|earlier  shift=-1
 
     [ ,.!?。、的]|^(?:请|[改定设换推挪]?[在于到为成])|左右|整|准时|的?时候|大约|大概|约|那天|当天|这天|周|月  -
@@ -1161,11 +1187,12 @@ EVENING = 8
 # What an hour means on a later day, when no part of the day is named. Five is as likely to be either.
 USUAL_HOURS = {1: 13, 2: 14, 3: 15, 4: 16, **{hour: hour for hour in range(6, 13)}}
 DATE_FIELDS = {*Schedule._fields, *"days weeks months years year leap".split()}
+RULE_FIELDS = {"week": {"weekdays"}, "month": {"day"}, "year": {"month", "day"}}
 MAX_PHRASE = 100  # Characters.
 
 UNREADABLE = Text(
-    "That time cannot be read. Give one, such as: tomorrow 7:30 am, every Monday 16:00, 2030-01-31 19:30.",
-    "看不懂这个时间。请只给一个，如：明天早上7点半、每周一16:00、2030-01-31 19:30。",
+    "That time cannot be read. Give just one, and no interval: tomorrow 7:30 am, every Monday 16:00, 2030-01-31 19:30.",
+    "看不懂这个时间。一次只能一个，不能“每隔”，如：明天早上7点半、每周一16:00、2030-01-31 19:30。",
 )
 IMPOSSIBLE = Text("There is no such day or time.", "没有这样的日期或时间。")
 PAST = Text("That is in the past, or over ten years off.", "这个时间已经过去，或在十年以后。")
@@ -1214,6 +1241,8 @@ class Due(NamedTuple):
 
 class TimePhrase:
     """What a phrase says. Each of its refusals ends with today's date, which the model does not know."""
+
+    SNOOZE_SECONDS = 30 * MINUTE
 
     def __init__(self, text: str, now: float, zone: Zone = None) -> None:
         self._now, self._zone = now, zone or Family.zone
@@ -1309,7 +1338,7 @@ class TimePhrase:
     def _schedule(self) -> Schedule:
         said = self._said
         schedule = Schedule(**{name: said[name] for name in Schedule._fields[2:] if name in said})
-        _, _, weekdays, nth, month, day, lunar, term = schedule
+        weekdays, nth, month, day, lunar, term = schedule[2:8]
         longest = 30 if lunar else first_of(2000, (month or 1) + 1) - first_of(2000, month or 1)
         if 0 in map(said.get, ("month", "day", "nth")) or month > 12 or day > longest or nth > 4:
             raise self._refusal(IMPOSSIBLE)
@@ -1450,24 +1479,60 @@ class TimePhrase:
             return moment_of(self.day(), seconds, self._zone)
         return self.due().moment
 
+    def picks(self, due: Due) -> Optional[float]:
+        """The time of a reminder that this speaks of, as in "tomorrow morning's", if there is one."""
+        said, moment, span, days = self._said, due.moment, self._span(self._today), None
+        if span is not None:
+            return moment if abs(self._now + span - moment) < MINUTE else None
+        if self.names_a_day():
+            days = range(self.day(), self.day() + 1) if said.keys() & set(Schedule._fields) else self._window()
+        if days and due.repeat:
+            moment = due.repeat.next_after(max(self._now, moment_of(days.start, -1, self._zone)))
+        day, seconds = day_and_seconds(moment, self._zone)
+        if "hour" in said:
+            is_then = abs(self._time_of_day(0, seconds, False) % DAY - seconds) < MINUTE
+        else:
+            is_then = all({seconds // HOUR, seconds // HOUR + 24} & set(DAY_PARTS[part][0]) for part in self._parts)
+        return moment if is_then and (days is None or day in days) else None
+
+    def names_a_day(self) -> bool:
+        self._span(self._today)
+        said = self._said
+        return bool(said.keys() & DATE_FIELDS) and not (said.keys() & {"every", "repeats", "workdays"})
+
     def due(self, earlier: Optional[Due] = None) -> Due:
         """When it next comes. What it does not say is kept from `earlier`, which is being moved."""
         said, now, is_shift = self._said, self._now, "shift" in self._said
         if not (said or self._parts) or (is_shift and not earlier):
             raise self._refusal(UNREADABLE)
-        day, seconds = day_and_seconds(earlier.moment, self._zone) if earlier else (0, None)
         repeat = earlier.repeat if earlier else None
+        if repeat and said.get("shift", 0) > 0:  # Putting off what has just come means that one, not tomorrow's.
+            earlier = Due(repeat.next_after(now - self.SNOOZE_SECONDS))
+        day, seconds = day_and_seconds(earlier.moment, self._zone) if earlier else (0, None)
         span = self._span(day if is_shift else self._today)
         if span is not None and earlier and is_shift:
-            due = earlier._replace(moment=earlier.moment + span)
+            due = Due(earlier.moment + span, is_timer=earlier.is_timer)
         elif span is not None:
-            due = Due(now + span, repeat, is_timer=True)
+            due = Due(now + span, is_timer=True)
         else:
             check_clock()
             due = self._on_the_clock(day, seconds, repeat)
         if not now - MINUTE < due.moment < now + 3660 * DAY:
             raise self._refusal(PAST)
+        if earlier and repeat and not due.repeat:
+            replaced = repeat.day_of(earlier.moment) if is_shift else self._replaced(repeat, due)
+            repeat = repeat.excepting(replaced, now, max(due.moment, now + 1))
+            return Due(repeat.next_after(now), repeat)
         return due
+
+    def _replaced(self, repeat: Schedule, due: Due) -> int:
+        """The day of a repeat that one time takes the place of: its own, or else the nearest to come."""
+        day = day_and_seconds(due.moment, self._zone)[0]
+        if repeat.fits(day) or due.is_timer:
+            return day
+        days = (each for each in range(max(self._today, day - 400), day + 400) if repeat.fits(each))
+        coming = (each for each in days if moment_of(each, repeat.seconds, self._zone) > self._now)
+        return min(coming, key=lambda each: abs(each - day), default=day)
 
     def _on_the_clock(self, earlier_day: int, earlier_seconds: Optional[int], repeat: Optional[Schedule]) -> Due:
         said, now, schedule = self._said, self._now, self._schedule()
@@ -1477,6 +1542,8 @@ class TimePhrase:
         usual = earlier_seconds if earlier_seconds is not None else self._seconds if "counted" in said else 9 * HOUR
         is_next = not schedule.every and (not dates or (dates == {"days"} and said["days"] == 0))
         seconds = self._time_of_day(usual, earlier_seconds, is_next)
+        if repeat and dates and dates - {"lunar"} == RULE_FIELDS.get(repeat.every):  # 每月5号, moved to 10号.
+            schedule = schedule._replace(every=repeat.every, lunar=schedule.lunar or repeat.lunar)
         if schedule.every or (repeat and not dates):
             if moment_of(self._today, 0, self._zone) != moment_of(self._today, 0, Family.zone):
                 raise self._refusal(
@@ -1486,12 +1553,12 @@ class TimePhrase:
             start = moment_of(self._start, min(seconds, DAY) - 1, self._zone) if self._start else now
             return Due(repeat.next_after(max(now, start)), repeat)
         if earlier_day and not dates and moment_of(earlier_day, seconds, self._zone) > now:
-            return Due(moment_of(earlier_day, seconds, self._zone), repeat)
+            return Due(moment_of(earlier_day, seconds, self._zone))
         is_one_day = bool(schedule.month or schedule.term or "days" in said)  # Not to be put off for a year.
         for day in self._days(schedule):
             moment = moment_of(day, seconds, self._zone)
             if moment > now - MINUTE * is_one_day:
-                return Due(moment, repeat)
+                return Due(moment)
             if day - said.get("offset", 0) >= self._today and is_one_day:
                 break
         raise self._refusal(PAST if "hour" in said or self._parts or day != self._today else WHICH_HOUR)
@@ -7587,8 +7654,9 @@ THE_OTHER = re.compile(
 ONESELF = ("me", "myself", "我", "自己", "我自己")
 HOUSEHOLD = re.compile(r"全家人?|家里?人|每个人|所有的?(房间|音箱|小智)|everybody|(the)?(whole)?family")
 A_SPEAKER = re.compile(
-    r"(?:在|the|小智|speakerinthe)?(.+?)(?:那边|里)?(?:的?(?:那个)?(?:小智|音箱)|('s)?(?:speaker|xiaozhi))?"
+    r"(?:在|the|小智|speakerinthe|我的?|my)?(.+?)(?:那边|里)?(?:的?(?:那个)?(?:小智|音箱|手机)|('s)?(?:speaker|xiaozhi|phone))?"
 )
+COUPLE = re.compile("(爸爸?|爷爷|外公|姥爷)(妈妈?|奶奶|外婆|姥姥)")  # They are said with no "and".
 AND = re.compile(r",?and|以?及|还有|[和跟与、,;&+/]")
 
 
@@ -7799,17 +7867,20 @@ class Directory:
         if name in self.people:
             return [self.people[name]]
         room, _, occupant = name.partition("的")
-        plain = A_SPEAKER.fullmatch(name)
+        found = A_SPEAKER.fullmatch(name)
+        plain = found.group(1) if found else ""
         return (
             answering(name)
             or [user for user in answering(room) if occupant and user.is_called(occupant)]
-            or answering(plain.group(1) if plain else "")
+            or answering(plain)
+            or answering(plain * 2 * (plain in "爸妈爷奶哥姐弟妹"))
             or [sender] * (name in ONESELF)
         )
 
     def _readings(self, sender: User, names: str) -> List[List[User]]:
         """Up to two of the ways in which this is a list of names. One that is a name itself is not split."""
         readings = [[user] for user in self._called(sender, names)]
+        names = COUPLE.sub(r"\1和\2", names)
         for joint in AND.finditer("" if readings else names[: MAX_NAME + 20]):
             firsts = self._called(sender, names[: joint.start()])
             rests = self._readings(sender, names[joint.end() :]) if firsts else []
@@ -7962,13 +8033,15 @@ class Mail:
         sent = [(folder, entry.name()) for folder, entry in self.everywhere(sender.id) if entry.owner == sender.id]
         return sorted(sent, key=operator.itemgetter(1))
 
-    def recall(self, sender: User, key: str, to: str, words: str) -> bool:
-        """Take back a message; with no id, the last one that fits. Gives whether someone had read it."""
+    def recall(self, sender: User, key: str, to: str, words: str) -> List[User]:
+        """Take back a message; with no id, the last one that fits. Gives those who already have it."""
         sent = [(folder, Entry.of(name)) for folder, name in self.sent_by(sender) if key in name]
         sent = [(folder, entry) for folder, entry in sent if entry.tag in ("message", "reminder")]
         if not key:
             boxes = [box_of(user) for user in self._directory.recipients(sender, to)] if to else []
-            sent = [(folder, entry) for folder, entry in sent if folder in boxes or not to]
+            sent = [
+                (folder, entry) for folder, entry in sent if entry.state != RECALLED and (folder in boxes or not to)
+            ]
             contents = (
                 (entry.id, (self._store.row(folder, entry) or {}).get("content")) for folder, entry in reversed(sent)
             )
@@ -7985,7 +8058,8 @@ class Mail:
                     folder, entry, entry._replace(state=RECALLED), {**row, "content": "", "metadata": None}
                 )
         self._store.commit(steps)
-        return any(entry.state not in (RECALLED, UNREAD, FAILED) for _, entry in copies)
+        late = (folder for folder, entry in copies if entry.state not in (RECALLED, UNREAD, FAILED))
+        return [self._directory.by_id(folder.partition("/")[2]) for folder in late]
 
     def view(self, folder: str, state: str, row: Json) -> Json:
         """A message as the outside sees it, under the names that AgentBridge uses."""
@@ -8304,6 +8378,7 @@ class ReminderQuery(NamedTuple):
 
 Reminder = Tuple[Entry, Json]
 EVERY_ONE = ("all", "*", "全部", "所有")  # In place of an id, or of words.
+NOT_YOURS = Text("Only whoever set it can change it for others.", "只有设置它的人能替别人修改。")
 REMINDER_FILLERS = re.compile(r"提醒我?|[那这]个|的|\b(?:reminders?|remind me|the|my|to|about)\b", re.I)
 
 
@@ -8340,7 +8415,10 @@ class Reminders:
         is_for_all = fold(to) in EVERYONE or HOUSEHOLD.fullmatch(simplified(fold(to)))
         if is_for_all and sender.kind != "agent" and self._directory.household():
             return self._directory.household()
-        return self._directory.recipients(sender, to) if fold(to) else [sender]
+        try:
+            return self._directory.recipients(sender, to) if fold(to) else [sender]
+        except Fault as fault:
+            raise Fault(fault.text + Text(" Without `to`, it comes here.", "不填 to 则在这里提醒。")) from None
 
     def _by_time(self) -> List[Entry]:
         folder = self._store.folder("reminders")
@@ -8383,14 +8461,10 @@ class Reminders:
 
         def all_about(reminder: Reminder) -> str:
             row = reminder[1]
-            kinds = "倒计时器 定时器 timer" * ("timer" in row and "call" not in row) + " 闹钟 alarm" * bool(
-                row.get("is_wordless")
-            )
+            is_alarm = row.get("is_wordless") or re.search("起床|叫|wake", row["content"])
+            kinds = "倒计时器 定时器 timer" if "timer" in row else "闹钟 alarm" if is_alarm else ""
+            kinds *= "call" not in row
             return f"{self._view(reminder)['to']} {row['content']} {kinds}"
-
-        def is_at(reminder: Reminder) -> bool:
-            due = due_of(reminder)
-            return abs(TimePhrase(query.at, time.time()).due(due).moment - due.moment) < MINUTE
 
         entries = (entry for entry in self._by_time() if entry.state != "running")
         found = [pair for pair in self._store.rows("reminders", entries) if user.id in (pair[0].owner, *pair[1]["for"])]
@@ -8399,7 +8473,7 @@ class Reminders:
         if fold(query.to) not in ("", *EVERYONE):
             wanted = {each.id for each in self._whom(user, query.to)}
             found = [pair for pair in found if wanted.intersection(pair[1]["for"])]
-        found = list(filter(is_at, found)) if query.at else found
+        found = [pair for pair in found if not query.at or TimePhrase(query.at, time.time()).picks(due_of(pair))]
         words = REMINDER_FILLERS.sub(" ", query.words[:MAX_ADDRESS]).strip()
         if fold(words) in ("", *EVERY_ONE):
             return found
@@ -8423,35 +8497,54 @@ class Reminders:
                 f"有多个符合，请说得更具体，或给出 msg_id：{names}",
             )
         others = Text(f" There are: {names}", f"现有：{names}") if names else Text()
-        raise Fault(Text("No such reminder is waiting.", "没有这样的待发提醒。") + others, cause=Cause.MISSING)
+        raise Fault(
+            Text(
+                "No such reminder is waiting; one that has come is set anew.",
+                "没有这样的待发提醒；已经到点的请重新设置。",
+            )
+            + others,
+            cause=Cause.MISSING,
+        )
 
     def recall(self, user: User, query: ReminderQuery) -> List[Json]:
         """Gives those that went. Whoever did not set one takes only themselves off it."""
         is_all = fold(query.key or REMINDER_FILLERS.sub("", query.words)) in EVERY_ONE
         steps, views = [], []
         for entry, row in self._find(user, query) if is_all else [self._the_one(user, query)]:
+            due, phrase = due_of((entry, row)), TimePhrase(query.at, time.time())
+            if due.repeat and phrase.names_a_day():  # 明天不用了 must not end it for good.
+                views.append(self._skip(user, (entry, row), phrase))
+                continue
             leaving = [each.id for each in self._whom(user, query.to)] if query.to or entry.owner != user.id else []
             leaving = [key for key in row["for"] if key in (leaving or row["for"]) and user.id in (key, entry.owner)]
             rest = [key for key in row["for"] if key not in leaving]
             if not leaving:
-                raise Fault("Only whoever set it can cancel it for others.", "只有设置它的人能替别人取消。")
+                raise Fault(NOT_YOURS)
             steps += rewrite("reminders", entry, entry, {**row, "for": rest}) if rest else [delete("reminders", entry)]
             views.append(self._view((entry, row), leaving))
         self._store.commit(steps)
         return views
 
+    def _skip(self, user: User, reminder: Reminder, phrase: TimePhrase) -> Json:
+        (entry, row), due, now = reminder, due_of(reminder), time.time()
+        if entry.owner != user.id and row["for"] != [user.id]:
+            raise Fault(NOT_YOURS)
+        repeat = cast(Schedule, due.repeat)
+        skipped = moment = phrase.picks(due)
+        while moment:
+            repeat = repeat.excepting(repeat.day_of(moment), now)
+            moment = phrase.picks(due._replace(repeat=repeat))
+        view, _ = self._save(entry, row, Due(repeat.next_after(max(now, due.moment - 1)), repeat), entry)
+        return {**view, "skipped": bool(skipped)}
+
     def move(self, user: User, query: ReminderQuery, when: str, call: Optional[Json] = None) -> Tuple[Json, List[User]]:
         """One that is named by its id may also get new words and recipients."""
         entry, row = reminder = self._the_one(user, query)
         if entry.owner != user.id and (row["for"] != [user.id] or (query.key and query.to)):
-            raise Fault("Only whoever set it can change it for others.", "只有设置它的人能替别人修改。")
+            raise Fault(NOT_YOURS)
         if call and to_json(call) != to_json(row.get("call")):
             raise Fault("To change what it runs, recall it and set another.", "要改执行的内容，请先取消再重新设置。")
-        was = due_of(reminder)
-        due = TimePhrase(when, time.time()).due(was) if when else was
-        is_same_day = len({day_and_seconds(each.moment, Family.zone)[0] for each in (was, due)}) == 1
-        is_instead = due.repeat and due.repeat == was.repeat and is_same_day and not due.is_timer
-        row = {**row, "instead_of": max(was.moment, row.get("instead_of", 0)) if is_instead else None}
+        due = TimePhrase(when, time.time()).due(due_of(reminder)) if when else due_of(reminder)
         only_names_it = when and best_fits(query.words[:MAX_ADDRESS], [row["content"]], str)
         if query.key and query.words.strip() and not only_names_it:
             row = {**row, "content": new_letter(user, query.words, "", {})["content"], "is_wordless": None}
@@ -8488,7 +8581,7 @@ class Reminders:
         zone, now = str(Family.zone), time.time()
         for entry, row in list(self._store.rows("reminders", self._waiting())):
             due = due_of((entry, row))
-            if due.repeat and row.get("zone", zone) != zone and due.moment > now and not due.is_timer:
+            if due.repeat and row.get("zone", zone) != zone and due.moment > now:
                 after = max(now, due.moment - DAY + 1)  # It may be set to start later.
                 self._save(entry, row, due._replace(moment=due.repeat.next_after(after)), entry)
         self._zone = zone
@@ -8533,10 +8626,7 @@ class Reminders:
         if not due.repeat:
             return this, [delete("reminders", entry)]
         this["id"] = f"{entry.id}-{int(due.moment)}"
-        moment = due.repeat.next_after(max(since, due.moment, row.get("instead_of", 0)))
-        if due.is_timer:  # It was put off once, and is on the clock again.
-            return this, rewrite("reminders", entry, entry._replace(tag=due_tag(moment)), {**row, "timer": None})
-        return this, [self._retimed(entry, moment)]
+        return this, [self._retimed(entry, due.repeat.next_after(max(since, due.moment + 0.01)))]
 
     def _deliver(self, reminder: Reminder) -> None:
         """After downtime a repeat comes once. A plain one is only renamed, so it comes on a full disk too."""
@@ -8851,7 +8941,16 @@ class Tasks:
         return [entry.id for entry, task in running if isinstance(task.get("worker"), str)]
 
 
-SEVERAL_THINGS = r"[、,，和跟\n]|\band\b"
+BETWEEN_CHINESE = r"(?<=[^ -~]) +(?=[^ -~])"
+SEVERAL_THINGS = r"[、,，和跟\n]|\band\b|" + BETWEEN_CHINESE
+
+
+def things_in(content: str) -> List[str]:
+    """Each by itself, so that striking off one does not take the others. Between longer parts, a comma is prose."""
+    parts = re.split(rf"[、\n，]|,(?!\d)|{BETWEEN_CHINESE}", content)
+    parts = parts if all(len(json_bytes(part)) <= 20 for part in parts) else re.split("[、\n]", content)
+    listed = as_list(json_or(content))  # A model may give several as a list.
+    return list(filter(None, (read_string(part).strip() for part in listed or parts)))
 
 
 def list_key(name: str) -> str:
@@ -8981,8 +9080,9 @@ class Notes:
                 Text(f"{words} is not there, so nothing was deleted.", f"里面没有“{words}”，没有删除任何内容。")
                 + advice
             )
-        things = re.split(SEVERAL_THINGS, contents[0])
-        if "list" in found[0][1] and len(things) > 1 and not re.search(SEVERAL_THINGS, words):
+        has_others = re.search(SEVERAL_THINGS, contents[0]) and not re.search(SEVERAL_THINGS, words)
+        is_another = re.fullmatch(re.escape(words) + f"[^ -~{NUMERALS}两十半]{{1,2}}", contents[0])  # 鸡蛋糕 for 鸡蛋.
+        if "list" in found[0][1] and (has_others or is_another):
             whole = one_line(contents[0], 60)
             raise Fault(
                 f'Nothing was deleted: that is only part of "{whole}". To delete all of it, give all its words.',
@@ -10479,15 +10579,15 @@ LIST = hint("A list that all share, such as shopping", "全家共享的清单名
 @builtin("system", "Save a private note, or add to a list.", "记一条私人笔记，或加到清单。", "changes", list_=LIST)
 async def add_note(caller: Caller, content: str, list_: str = "") -> str:
     post, list_ = caller.runtime.post, unless_blank(list_)
-    # Each thing by itself, so that striking off one does not take the others. Between longer parts, a comma is prose.
-    parts = re.split(r"[、\n，]|,(?!\d)", content)
-    parts = parts if all(len(json_bytes(part)) <= 20 for part in parts) else re.split("[、\n]", content)
-    contents = [part.strip() for part in parts if part.strip()] if list_ else [content]
+    contents = things_in(content) if list_ else [content]
     number, count = await post.run_as(caller.member.user, post.notes.add, list_, contents)
     if not list_:
         return tr(f"Saved as note {number}.", f"已记下，是第 {number} 条笔记。")
     added = some_notes(contents)
-    return tr(f"Added to {list_}: {added}. It has {count} item(s).", f"已加到{list_}：{added}。现在共 {count} 项。")
+    words = Text(f"Added to {list_}: {added}. It has {count} item(s).", f"已加到{list_}：{added}。现在共 {count} 项。")
+    names = await post.run(post.notes.names) if count == len(contents) else []
+    others = some_notes([name for name in names if list_key(name) != list_key(list_)])
+    return str(words + Text(f" Other lists: {others}.", f"另有清单：{others}。") if others else words)
 
 
 @builtin("system", "Read my notes, or a shared list.", "查看我的笔记，或共享清单。", list_=LIST)
@@ -11228,9 +11328,14 @@ async def recall_message(caller: Caller, message_id: str, to: str = "", words: s
     waiting = await post.run_as(user, post.reminders.listing, ReminderQuery(key))
     if key in (reminder["message_id"] for reminder in waiting):
         return await recall_reminders(caller, ReminderQuery(key))
-    was_read = await post.run_as(user, post.mail.recall, key, to, words)
-    late = Text(" It had already been read.", "不过对方已经读过了。") if was_read else Text()
-    return answer(caller, {"status": "recalled", "was_read": was_read}, Text("Recalled.", "已撤回。") + late)
+    late, words_back = await post.run_as(user, post.mail.recall, key, to, words), Text("Recalled.", "已撤回。")
+    phones = [person for person in late if person.kind == "contact"]
+    if len(late) > len(phones):
+        words_back += Text(" It had already been read.", "不过对方已经读过了。")
+    if phones:
+        names = list_names(phones)
+        words_back = Text(f"It was already pushed to {names}, where it stays.", f"已经推送给{names}，那边撤不回来了。")
+    return answer(caller, {"status": "recalled", "was_read": bool(late)}, words_back)
 
 
 async def say_sent(caller: Caller, key: str, reached: List[User], full: List[User]) -> str:
@@ -11404,7 +11509,8 @@ async def how_it_arrives(caller: Caller, reminder: Json, users: List[User]) -> T
 async def recall_reminders(caller: Caller, query: ReminderQuery) -> str:
     post = caller.runtime.post
     gone = await post.run_as(caller.member.user, post.reminders.recall, query)
-    words = "\n".join([tr("Cancelled:", "已取消："), *map(reminder_line, gone)]) if gone else NO_REMINDERS
+    heads = {False: tr("Cancelled: ", "已取消："), True: tr("Skipped, and it goes on: ", "已跳过，之后照常：")}
+    words = "\n".join(heads["skipped" in each] + reminder_line(each) for each in gone) or NO_REMINDERS
     return answer(caller, {"status": "recalled", "was_read": False, "reminders": with_iso_times(gone)}, words)
 
 
@@ -11421,6 +11527,8 @@ def timed_call(caller: Caller, name: str, arguments: Json) -> Json:
     if tool.pinned and tool.name not in ("send_message", "create_task"):  # Their answers are all that they are for.
         raise Fault(f"{name} cannot be run later.", f"{name} 不能定时执行。")
     tool.check(arguments, caller.door)
+    if tool.pinned and isinstance(arguments.get("to"), str):
+        caller.runtime.post.directory.recipients(User("", member.user), arguments["to"])
     globs = member.tools[len(now.config.member(member.user).tools) :]  # From `mcp --tools`, which only we know of.
     return {"tool": tool.name, "arguments": arguments, "globs": globs}
 
@@ -11456,12 +11564,16 @@ async def remind(
     query, is_move = ReminderQuery(key, content, to, at), action == "move" or bool(key)
     if action == "list":
         waiting = await post.run_as(user, post.reminders.listing, query)
-        lines = "\n".join(map(reminder_line, waiting))
+        others = [] if waiting else await post.run_as(user, post.reminders.listing)
+        head = [tr("None fits that. All that are waiting:", "没有符合的。全部待发的提醒：")] if others else []
+        lines = "\n".join([*head, *map(reminder_line, waiting or others)])
         return answer(caller, {"reminders": with_iso_times(waiting)}, lines or NO_REMINDERS)
     if action == "recall":
         is_one = key and fold(key) not in EVERY_ONE
         return await (recall_message(caller, key) if is_one else recall_reminders(caller, query))
     is_timer = bool(in_seconds) or (in_seconds == 0 and not (at or is_move))
+    if is_timer and at:  # Models give both. If they agree, that is no fault.
+        is_timer = abs(TimePhrase(at, time.time()).due().moment - time.time() - (in_seconds or 0)) > MINUTE
     if (is_timer and at) or not (is_timer or at or (key and (content or to))):
         raise Fault("Give either at or in_seconds.", "请给出 at 或 in_seconds，二选一。")
     if (arguments and not tool) or (tool and fold(to) not in ("", fold(user), *ONESELF)):
@@ -11477,6 +11589,13 @@ async def remind(
         due = TimePhrase(when, time.time()).due()
         reminder, users = await post.run_as(user, post.reminders.set, to, content, due, call)
     words = (Text("Changed. ", "已修改。") if is_move else Text()) + what_is_set(reminder, user, at)
+    if content and not (is_move or caller.door.is_exact):
+        alike = await post.run_as(user, post.reminders.listing, ReminderQuery(words=content))
+        for twin in [
+            each for each in alike if each["message"] == content and each["message_id"] != reminder["message_id"]
+        ][:1]:
+            when = str(reminder_time(twin))
+            words += Text(f" Another with these words stays: {when}.", f"另有一条同样内容的仍然保留：{when}。")
     return answer(caller, reminder, words + await how_it_arrives(caller, reminder, users))
 
 

@@ -10,12 +10,12 @@ import time
 import pytest
 
 from support import PANEL_TOKEN, Response, WebServer, free_port, stays, wait_for
+from support.clock import Clock
 from support.post import agents, ask, heard, restart, send, start_speakers, unread
 from support.push import (
     SERVICES,
     WEB_PAGE,
     Bark,
-    Clock,
     DingTalk,
     Feishu,
     Gotify,
@@ -48,7 +48,7 @@ def speaker(home, cloud):
 
 @pytest.fixture
 def clock(home):
-    return Clock(home)
+    return Clock(home, None)
 
 
 @pytest.fixture
@@ -231,7 +231,7 @@ def test_dingtalk_is_waited_for_while_it_bars_us_and_may_quote_its_code(own, spe
 def test_a_retry_hours_later_is_signed_anew_and_says_when_it_was_sent(own, speaker, clock, kind):
     robot = own(kind())
     robot.clock = clock.now
-    robot.script = [lambda request: clock.age(2 * HOUR) or Response(status=503)]
+    robot.script = [lambda request: clock.step(2 * HOUR) or Response(status=503)]
     send(speaker(robot.section()), "dad", "hello")
     assert re.search(r"\d\d:\d\d.*hello", robot.wait()[0])
 
@@ -260,7 +260,7 @@ def test_dingtalk_does_not_take_a_daily_reminder_for_a_double(own, speaker, cloc
     ann = speaker(robot.section())
     ann.ok("remind", {"to": "dad", "content": "吃药", "at": "每天早上八点"})
     for day in (1, 2, 3):
-        clock.age(DAY)
+        clock.step(DAY)
         clock.hurry(70)
         robot.wait(day)
     assert words(robot) == ["吃药"] * 3
@@ -399,12 +399,12 @@ def test_a_push_is_retried_until_it_is_a_day_old(home, speaker, clock, phone):
     ann = speaker(phone.section())
     key = send(ann, "dad", "hello")
     tries(phone, 6)
-    clock.age(23 * HOUR)
+    clock.step(23 * HOUR)
     tries(phone, len(phone.requests) + 3)
     assert f"{key} being sent]" in outbox(ann)
     assert "still trying" in contacts(home)["dad"]["error"]
     assert wait_for(lambda: home.log.count("HTTP 503")) == 1
-    clock.age(2 * HOUR)
+    clock.step(2 * HOUR)
     assert "503" in told(ann)
     assert f"{key} not delivered]" in outbox(ann)
 
@@ -415,7 +415,7 @@ def test_a_message_that_grew_old_while_the_bridge_was_off_still_gets_five_tries(
     (codex,) = agents(home, "codex")
     send(codex, "dad", "one")
     send(codex, "dad", "two")
-    clock.age(3 * DAY)
+    clock.step(3 * DAY)
     home.start(wait=False)
     phone.wait()
     assert (words(phone), len(phone.requests)) == (["two"], 10)

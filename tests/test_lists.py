@@ -215,3 +215,13 @@ def test_any_history_of_a_list_agrees_with_a_plain_model(rooms, seed):
                 deletions = [*deletions[-19:], thing]
             else:
                 room.fails("clear_notes", list=SHOPPING, **which)
+
+
+def test_several_things_are_several_items_and_a_longer_word_is_another_thing(rooms):
+    ann, _ = rooms
+    for content in (["盐", "糖"], "苹果 香蕉", "鸡蛋糕", "牛奶两盒"):
+        ann.ok("add_note", content=content, list=SHOPPING)
+    assert "鸡蛋糕" in ann.fails("clear_notes", content="鸡蛋", list=SHOPPING)
+    assert strike(ann, content="糖、香蕉、牛奶") == ["糖", "香蕉", "牛奶两盒"]
+    assert things(ann) == ["盐", "苹果", "鸡蛋糕"]
+    assert SHOPPING in add(ann, "milk", list="shopping")  # So that one list does not become two unnoticed.

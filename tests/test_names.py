@@ -4,6 +4,7 @@ import re
 
 import pytest
 
+from support import wait_for
 from support.family import id_in, phone
 from support.post import agents, ask, send
 
@@ -117,3 +118,22 @@ def test_the_outbox_says_who_has_read_what(rooms):
     hall.ok("send_message", action="recall", msg_id=id_in(hall.ok("send_message", to="书房", content="发错了")))
     lines = re.findall(r"发给(\S+) \[.*msg_\w+ ?(.*)\]: (.*)", hall.ok("read_messages", action="list_outbox"))
     assert sorted(lines) == [("书房", "", "（已撤回）"), ("书房", "已读", "吃饭了"), ("儿童房", "未读", "吃饭了")]
+
+
+def test_parents_are_reached_as_children_name_them(family):
+    hall, *_ = family.start("客厅", "爸爸", "妈妈", language="zh")
+    for to in ("我爸", "爸", "爸爸的手机"):
+        assert tell(hall, to) == ["爸爸"], to
+    assert tell(hall, "爸爸妈妈") == tell(hall, "爸妈") == ["爸爸", "妈妈"]
+    assert "不填 to" in hall.fails("remind", to="奶奶", content="吃药", at="每天八点")
+    assert "没有用户 爷爷" in hall.fails("remind", at="八点", tool="send_message", arguments={"to": "爷爷"})
+
+
+def test_a_push_that_has_gone_is_not_said_to_be_recalled(family, web):
+    contact, pushes = phone(web, "爸爸")
+    (hall,) = family.start("客厅", config=contact, language="zh")
+    hall.ok("send_message", to="爸爸", content="该出门了")
+    wait_for(lambda: "已送达" in hall.ok("read_messages", action="list_outbox"))
+    assert hall.ok("send_message", action="recall") == "已经推送给爸爸，那边撤不回来了。"
+    assert "没有发过" in hall.fails("send_message", action="recall")
+    assert len(pushes) == 1

@@ -470,3 +470,68 @@ def test_the_words_of_reminders_fit_within_the_limit_of_a_result(family):
         text = ann.link.ok("base64_encode", {"text": "x" * size})
         assert text.startswith("[Reminder, due") and "记得" in text and text.endswith("Call read_messages.]")
         assert len(ann.link.received[-1].encode()) <= 1024
+
+
+# One time of a repeat. It is Monday 2030-01-07 at 10:00.
+
+
+def arrivals(family, room, count):
+    """When the next reminders come."""
+    seen = []
+    for _ in range(count):
+        seen.append(times(room)[0])
+        family.clock.advance_to(seen[-1])
+        assert len(room.mail()) == 1
+    return [when[5:] for when in seen]
+
+
+@pytest.mark.parametrize(
+    ("repeat", "change", "coming"),
+    [
+        ("每天早上八点", "后天九点", ["01-08 08:00", "01-09 09:00", "01-10 08:00"]),
+        ("每天晚上九点", "明天晚上八点", ["01-07 21:00", "01-08 20:00", "01-09 21:00"]),
+        ("每周六下午四点", "这周五", ["01-11 16:00", "01-19 16:00"]),
+        ("每周六下午四点", "下周五", ["01-12 16:00", "01-18 16:00", "01-26 16:00"]),
+        ("每天中午", "晚半小时", ["01-07 12:30", "01-08 12:00"]),
+        ("每周三九点", "周四", ["01-10 09:00", "01-17 09:00"]),
+        ("每月9号", "10号", ["01-10 09:00", "02-10 09:00"]),
+        ("每年3月8日", "3月9日", ["03-09 09:00", "03-09 09:00"]),
+    ],
+)
+def test_a_repeat_is_moved_once_or_for_good_and_no_time_is_lost_or_doubled(family, repeat, change, coming):
+    (ann,) = family.start("ann")
+    ann.remind("pills", repeat)
+    ann.remind("pills", change, action="move")
+    assert arrivals(family, ann, len(coming)) == coming
+
+
+def test_cancelling_a_day_of_a_repeat_skips_only_that_day(family):
+    (ann,) = family.start("ann")
+    ann.remind("pills", "每天八点")
+    assert "not on 01-09 08:00" in ann.remind("pills", "后天", action="recall")
+    assert arrivals(family, ann, 2) == ["01-08 08:00", "01-10 08:00"]
+
+
+def test_putting_off_a_repeat_that_has_just_come_means_that_time(family):
+    (ann,) = family.start("ann")
+    ann.remind("pills", "每天晚上八点")
+    arrivals(family, ann, 1)
+    ann.remind("pills", "推迟十分钟", action="move")
+    assert arrivals(family, ann, 2) == ["01-07 20:10", "01-08 20:00"]
+
+
+def test_a_list_for_a_day_has_its_repeats_and_one_that_finds_nothing_shows_all(family):
+    (ann,) = family.start("ann")
+    for content, at in (("get up", "明天七点"), ("pills", "每天八点"), ("bins", "今晚")):
+        ann.remind(content, at)
+    found = {
+        at: [line.partition("]: ")[2] for line in ann.waiting(at=at)] for at in ("今天", "明天早上", "周四", "本周")
+    }
+    assert list(found.values()) == [["bins"], ["get up", "pills"], ["pills"], ["bins", "get up", "pills"]]
+    assert len(ann.waiting(content="还剩多久")) == 3
+
+
+def test_a_second_reminder_with_the_same_words_names_the_first(family):
+    (ann,) = family.start("ann")
+    ann.remind("fetch the children", "16:00")
+    assert re.search("Another.*16:00", ann.remind("fetch the children", "in 7 hours", in_seconds=7 * HOUR))

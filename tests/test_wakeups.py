@@ -9,8 +9,9 @@ import threading
 import pytest
 
 from support import Response, alive, stays, wait_for
+from support.clock import Clock
 from support.post import agents, ask, give, heard, outcome, restart, script, send, start_speakers, unread
-from support.push import Clock, Ntfy, WeCom
+from support.push import Ntfy, WeCom
 
 QUICK_RETRIES = "[bridge]\nretry_min = 0.01"
 
@@ -114,14 +115,14 @@ def test_a_chat_robot_given_as_a_webhook_is_seen_to_refuse_under_http_200(home, 
 
 
 def test_hooks_are_retried_until_the_message_is_a_day_old(home, cloud, web):
-    clock = Clock(home)
+    clock = Clock(home, None)
     home.write("refuse", "")
     hooks = f"on_message = {script(home, 'hook.py', RECORDER)}\nwebhook = {web.route('/push', Response(status=503))}"
     ann, bob = start_speakers(home, cloud, "ann", "bob", config=f"{hooks}\n{QUICK_RETRIES}\nretry_max = 0.05")
     send(ann, "bob", "one")
     wait_for(lambda: min(len(recorded(home)), len(web.requests)) > 6, "more than five tries of each")
     assert heard(ann) == []
-    clock.age(86400)
+    clock.step(86400)
     notices = []
     wait_for(lambda: notices.extend(heard(ann)) or len(notices) == 2, "both to give up")
     assert sorted(re.search(r"its (\w+) failed", text)[1] for _, text in notices) == ["on_message", "webhook"]

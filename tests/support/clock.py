@@ -49,12 +49,12 @@ def moment(when):
 
 
 class Clock:
-    """Runs on by itself from `start`. Make it before the home's first command."""
+    """Runs on by itself from `start`, or with None from now. Make it before the home's first command."""
 
     def __init__(self, home, start=MONDAY):
         self._home, self._wall, self._monotonic = home, 0, 0
         home.command[-1] = home.write("launch.py", LAUNCHER)
-        self.step_to(start)
+        self.step(moment(start) - time.time() if start else 0)
 
     def now(self):
         return time.time() + self._wall
@@ -69,6 +69,11 @@ class Clock:
         assert seconds >= 0
         self._monotonic += seconds
         self.step(seconds)
+
+    def hurry(self, seconds):
+        """Time passes for pauses and deadlines, and not on the wall."""
+        self._monotonic += seconds
+        self.step(0)
 
     def step_to(self, when):
         self.step(moment(when) - self.now())

@@ -268,28 +268,3 @@ class XiaozhiGo(Service):
 SERVICES = [WeCom, DingTalk, Feishu, ServerChan, PushPlus, Bark, Ntfy, Gotify, Telegram, HomeAssistant, XiaozhiGo]
 
 
-class Clock:
-    """Lets a test move the clocks of a home's commands. Make it before they start."""
-
-    def __init__(self, home):
-        self._home, self._ahead = home, {"time": 0, "monotonic": 0}
-        lines = ["import pathlib, sys, time, xiaozhi_bridge"]
-        for name in self._ahead:
-            file = f"pathlib.Path({str(home.write(name + '-ahead', '0'))!r})"
-            lines.append(f"time.{name} = lambda real=time.{name}: real() + float({file}.read_text())")
-        home.command[-1] = home.write("launch.py", "\n".join([*lines, "sys.exit(xiaozhi_bridge.main())"]))
-
-    def _move(self, name, seconds):
-        self._ahead[name] += seconds
-        self._home.write(name + "-ahead", str(self._ahead[name]))
-
-    def now(self):
-        return time.time() + self._ahead["time"]
-
-    def age(self, seconds):
-        """Move the time of day."""
-        self._move("time", seconds)
-
-    def hurry(self, seconds):
-        """Move what timeouts and pauses are measured by. A speaker then needs a long ping_interval."""
-        self._move("monotonic", seconds)
