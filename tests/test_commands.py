@@ -150,11 +150,22 @@ def test_run_works_with_no_config_and_says_what_to_do_next(home):
 def test_version_help_and_wrong_usage(home):
     assert home.cli("--version").out == f"xiaozhi-bridge {__version__}\n"
     verbs = {row[0] for row in rows(home.cli("--help")) if row}
-    assert verbs >= {"run", "add", "list", "remove", "user", "status", "stop", "tools", "call"}
+    assert verbs >= {"run", "add", "list", "remove", "user", "status", "stop", "tools", "call", "work"}
     assert "Did you mean status?" in home.cli("staus", ok=False).err
     assert "add NAME URL [USER]" in home.cli("add", "only-a-name", ok=False).err
     assert "Bad option" in home.cli("list", "--nonsense", ok=False).err
     assert "xiaozhi_bridge.py run" in home.cli("status", ok=False).err
+
+
+def test_work_says_what_it_lacks_before_it_dials(home):
+    url, token = "http://127.0.0.1:9/mcp", {"XIAOZHI_AGENT_TOKEN": "secret-token"}
+    assert "work URL [--worker COMMAND] [--cwd DIR]" in home.cli("work", ok=False).err
+    assert "Set XIAOZHI_AGENT_TOKEN" in home.cli("work", url, ok=False).err
+    assert is_chinese(home.cli("work", url, ok=False, env=CHINESE).err)
+    for wrong in (URL, "127.0.0.1:9", "http://127.0.0.1:port/mcp"):
+        error = home.cli("work", wrong, ok=False, env=token).err
+        assert "must start with http" in error
+        assert "-token" not in error
 
 
 def test_every_verb_speaks_chinese_in_a_chinese_locale(home, cloud):

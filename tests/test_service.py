@@ -10,6 +10,7 @@ import sys
 import pytest
 
 from support import ROOT, need
+from support.post import give, heard, start_speakers
 
 AWKWARD = "Li's 小智 100% $HOME & <co>"
 
@@ -106,9 +107,7 @@ def test_the_launchd_plist_parses_and_runs(home, cloud):
 def test_the_windows_task_quotes_its_command_and_has_no_time_limit(home, cloud):
     task = home.cli("service", "windows").out
     assert "-ExecutionTimeLimit (New-TimeSpan)" in task
-    quoted = re.search(r"(?m)-Execute '((?:[^']|'')*)' -Argument '((?:[^']|'')*)'$", task).groups()
-    program, arguments = (text.replace("''", "'") for text in quoted)
-    assert_runs_the_bridge(home, cloud, [program, *shlex.split(arguments)])
+    assert_runs_the_bridge(home, cloud, command_in(home, "windows", task))
 
 
 def test_linux_gets_systemd_by_default(home):
@@ -117,3 +116,81 @@ def test_linux_gets_systemd_by_default(home):
 
 def test_an_unknown_kind_is_told_the_kinds(home):
     assert "systemd, procd, launchd, windows" in home.cli("service", "upstart", ok=False).err
+
+
+# The unit of `work`
+
+TOKEN = "codex-token-for-the-tests"
+
+
+@pytest.fixture
+def bridge(make_home, home, cloud):
+    """A bridge elsewhere: its speaker, and its /mcp. `home` is the laptop, and has the token."""
+    router = make_home()
+    (hall,) = start_speakers(router, cloud, "hall", config=f"[agent codex]\ntoken = {TOKEN}\naccept_from = hall")
+    home.write(".env", f"XIAOZHI_AGENT_TOKEN={TOKEN}\n")
+    return hall, router.bridge.panel.partition("?")[0].rstrip("/") + "/mcp"
+
+
+def command_in(home, kind, unit):
+    """The words that a unit runs, once it is seen to be valid."""
+    if kind == "systemd":
+        assert_verifies(home, unit)
+        return shlex.split(re.sub(r"([%$])\1", r"\1", settings_of(unit)["ExecStart"]))
+    if kind == "procd":
+        script = home.write("init", unit)
+        assert home.run(["sh", "-n", script]).code == home.run(["sh", "-ec", PROCD, "rc.common", script]).code == 0
+        return (home.cwd / "command").read_text().splitlines()
+    if kind == "launchd":
+        return plistlib.loads(unit.encode())["ProgramArguments"]
+    quoted = re.search(r"(?m)-Execute '((?:[^']|'')*)' -Argument '((?:[^']|'')*)'$", unit).groups()
+    program, arguments = (text.replace("''", "'") for text in quoted)
+    return [program, *shlex.split(arguments)]
+
+
+def result_under(home, hall, words):
+    """Run the words from the root folder, as a service manager does, and give them a task."""
+    service = home.spawn(["env", "-C", "/", *words], env={"LANG": None})
+    assert "runs" in service.wait_output(r".+\n")[0]
+    give(hall, "codex", "anything")
+    ((_, result),) = heard(hall, wait_seconds=15)
+    assert service.stop() == 0
+    return result
+
+
+@pytest.mark.parametrize("kind", ["systemd", "procd", "launchd", "windows"])
+def test_a_workers_unit_is_valid_runs_and_holds_no_token(home, bridge, kind):
+    (hall, url), project = bridge, home.cwd / AWKWARD
+    project.mkdir()
+    options = "--worker", """sh -c 'echo "$0" in "$PWD"' --100%""", "--cwd", AWKWARD
+    unit = home.cli("service", kind, "work", url, *options, env={"XIAOZHI_AGENT_TOKEN": TOKEN}).out
+    assert TOKEN not in unit and "XIAOZHI_AGENT_TOKEN" in unit
+    assert "xiaozhi-work" in unit and "xiaozhi-bridge" not in unit  # It can be installed beside the bridge's.
+    assert result_under(home, hall, command_in(home, kind, unit)) == f"completed: --100% in {project}"
+
+
+def test_a_workers_unit_finds_a_program_that_was_given_by_a_relative_path(home, bridge):
+    (hall, url), program = bridge, home.cwd / "my agent.sh"
+    program.write_text('#!/bin/sh\necho "$1" in "$PWD"\n')
+    program.chmod(0o700)
+    unit = home.cli("service", "launchd", "work", url, "--worker", "'./my agent.sh' 'a b'").out
+    assert result_under(home, hall, command_in(home, "launchd", unit)) == f"completed: a b in {home.cwd}"
+
+
+def test_a_workers_unit_keeps_to_the_folder_in_the_homes_own_section(home, bridge):
+    (hall, url), project = bridge, home.path / "project"
+    project.mkdir()
+    home.configure("[agent codex]\nworker = pwd\ncwd = project")
+    unit = home.cli("service", "launchd", "work", url).out
+    assert result_under(home, hall, command_in(home, "launchd", unit)) == f"completed: {project}"
+
+
+def test_a_token_in_the_url_stays_out_of_a_workers_unit(home):
+    assert TOKEN not in home.cli("service", "work", f"http://127.0.0.1:9/mcp?token={TOKEN}", ok=None).text
+
+
+def test_a_workers_unit_needs_one_url_and_is_systemds_on_linux(home):
+    url = "http://127.0.0.1:9/mcp"  # Never dialled.
+    assert home.cli("service", "work", url).out == home.cli("service", "systemd", "work", url).out
+    for words in (["work"], ["--worker", "codex"], ["work", url, url + "2"], ["work", "127.0.0.1:9"]):
+        assert "service work URL" in home.cli("service", *words, ok=False).err
