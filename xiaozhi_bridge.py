@@ -9489,16 +9489,19 @@ class Foreman(Errands):
 
     LONGEST_WAIT = 20
     RESTART_GRACE = 10  # For a worker to find us again.
+    LONGEST_GAP = 3  # Between the requests of a worker that is there.
 
     def __init__(self, runtime: "Runtime") -> None:
         super().__init__(runtime)
         self._steps: Dict[str, Callable[[], Json]] = {}  # By task: what gives its latest step. They never go to disk.
         self._leases = Deadlines(0, self._on_lease_ended)
-        self._heard: Dict[str, float] = {}  # By agent: until when a remote worker counts as there.
+        self._asking: List[str] = []  # The agent of each open request.
+        self._heard: Dict[str, float] = {}  # By agent: until when it counts as there without one.
 
     def state(self) -> Json:
         steps = {key: progress()["step"] for key, progress in self._steps.items()}
-        return {"steps": steps, "remote": [name for name, until in self._heard.items() if until > time.monotonic()]}
+        lately = (name for name, until in self._heard.items() if until > time.monotonic())
+        return {"steps": steps, "remote": sorted({*self._asking, *lately})}
 
     async def run(self) -> None:
         await self._post.changed.until(lambda: self._post.errands)
@@ -9555,12 +9558,22 @@ class Foreman(Errands):
         self._steps.pop(key, None)
         spawn(self._ask_post(self._post.tasks.fail_lost, key))
 
-    async def serve(
+    async def serve(self, agent: Agent, worker: str, ask: str, *details: Any) -> Json:
+        if ask == "hello":  # It may yet find that it cannot work.
+            return {"agent": agent.user, "accept_from": agent.accept_from}
+        self._asking.append(agent.user)
+        try:
+            return await self._answer(agent, worker, ask, *details)
+        finally:
+            self._asking.remove(agent.user)
+            self._heard[agent.user] = time.monotonic() + min(self.LONGEST_GAP, self._runtime.config.bridge.ping_timeout)
+
+    async def _answer(
         self, agent: Agent, worker: str, ask: str, key: str, progress: Json, outcome: Tuple[str, str]
     ) -> Json:
         post, tasks, user = self._post, self._post.tasks, self._post.directory.user(agent.user)
         seconds = min(self._runtime.config.bridge.ping_interval / 2, self.LONGEST_WAIT)
-        worker, self._heard[agent.user] = f"{user.id} {worker}", self._lease_end()  # It reaches no other agent's tasks.
+        worker = f"{user.id} {worker}"  # It reaches no other agent's tasks.
         if ask == "wait":
             await self._until(lambda: tasks.next_for(user, worker), seconds)
         elif ask == "claim":
@@ -9574,7 +9587,7 @@ class Foreman(Errands):
             return {"stop": await self._until(lambda: not tasks.is_wanted(key, worker), seconds)}
         elif ask == "end":
             await post.run(tasks.end_work, key, worker, progress["thread"], *outcome)
-        return {"agent": agent.user, "accept_from": agent.accept_from}
+        return {}
 
     async def _lend(self, user: User, worker: str) -> Optional[Json]:
         order = await self._post.run(self._post.tasks.claim, user, worker)
@@ -14119,6 +14132,8 @@ class Exchange:
             while not done.wait(0.2):
                 if self._has_hung_up():
                     raise ConnectionError
+            if future.cancelled():  # The bridge is stopping.
+                raise ConnectionError
             return future.result()
         finally:
             future.cancel()
@@ -15151,20 +15166,26 @@ WORK_TOKEN = "XIAOZHI_AGENT_TOKEN"
 
 def mcp_url(url: str) -> str:
     parts = check_url(unquoted(url), "http", "https")
-    return parts._replace(path=parts.path.rstrip("/") or "/mcp").geturl()
+    return parts._replace(path=parts.path.rstrip("/") or "/mcp", query="").geturl()  # A query would be a token.
+
+
+def anchored(command: str) -> Words:
+    """The words of --worker, which mean the same from any folder."""
+    words = split_command(command)
+    if words and os.path.dirname(words[0]):
+        words[0] = os.path.abspath(os.path.expanduser(words[0]))
+    return tuple(words)
 
 
 def worker_here(config: Config, name: str, command: str, folder: str) -> Agent:
     """What `work` runs. The options come before this home's own [agent] section, and that before the agent's name."""
     agent = next((agent for agent in config.all(Agent) if fold(agent.user) == fold(name)), Agent(cwd=os.getcwd()))
     default = [fold(name)] if fold(name) in CODING_CLIS else [cli for cli in CODING_CLIS if first_installed(cli)][:1]
-    words = tuple(split_command(command) or agent.worker or default)
+    words = tuple(anchored(command) or agent.worker or default)
     if not words:
         raise Fault(
             "Say what runs the tasks: --worker codex, claude or a command.", "请用 --worker 指定 codex、claude 或命令。"
         )
-    if os.path.dirname(words[0]) and command:
-        words = (os.path.abspath(os.path.expanduser(words[0])), *words[1:])
     keys = {key: config.variables.get(key) for key in key_variables(words, config.child_env(agent.env))[0]}
     env = {**{key: value for key, value in keys.items() if value}, **agent.env}
     for key, value in env.items():
@@ -15194,7 +15215,11 @@ def work_for_bridge(home: str, url: str, *, worker: str = "", cwd: str = "") -> 
         try:
             return await remote.ask_once("hello")
         except Rejected as fault:
-            return {"refusal": fault}
+            advice = Text(
+                f" Check the URL, which ends in /mcp, and {WORK_TOKEN}.",
+                f" 请检查地址（以 /mcp 结尾）和 {WORK_TOKEN}。",
+            )
+            return {"refusal": Fault(fault.text + advice)}
 
     async def serve() -> None:
         hello = await Backoff("the bridge", longest=30).insist(meet, config.bridge)
@@ -15687,13 +15712,12 @@ def print_service(home: str, *words: str, worker: str = "", cwd: str = "") -> No
     before = tr("To install, stop a running bridge, and then run:", "安装方法：先停掉正在运行的桥接，再执行：")
     unit = Unit("xiaozhi-bridge", "Xiaozhi MCP bridge", (*start, "run"), printer, before)
     if urls:
-        work = (
-            "work",
-            *urls,
-            "--cwd",
-            os.path.abspath(os.path.expanduser(cwd)),
-            *(("--worker", worker) if worker else ()),
-        )
+        config = load_config(home)
+        folders = {config.path(agent.cwd) for agent in config.all(Agent) if agent.cwd != "." and not cwd}
+        if len(folders) > 1:  # Only the bridge knows whose token it is.
+            raise Fault("Say which folder it works in: --cwd DIR", "请用 --cwd 指定工作文件夹。")
+        folder = folders.pop() if folders else os.path.abspath(os.path.expanduser(cwd))
+        work = ("work", *urls, "--cwd", folder, *(("--worker", shlex.join(anchored(worker))) if worker else ()))
         before = tr(
             f"To install, put {WORK_TOKEN}=... into the home's .env, and then run:",
             f"安装方法：先在主目录的 .env 里写 {WORK_TOKEN}=…，再执行：",

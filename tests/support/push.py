@@ -266,5 +266,3 @@ class XiaozhiGo(Service):
 
 
 SERVICES = [WeCom, DingTalk, Feishu, ServerChan, PushPlus, Bark, Ntfy, Gotify, Telegram, HomeAssistant, XiaozhiGo]
-
-
