@@ -24,8 +24,8 @@ def pytest_collection_modifyitems(items):
 
 
 @pytest.fixture
-def own():
-    """own(thing) returns the thing, and closes it after the test."""
+def own(tmp_path):
+    """own(thing) returns the thing, and closes it after the test, before its folder is removed."""
     with contextlib.ExitStack() as stack:
         yield lambda thing: stack.enter_context(contextlib.closing(thing))
 
