@@ -112,7 +112,7 @@ ERRORS = [
     ("calculate", {"expression": "two plus two"}, "sqrt"),
     ("read_file", {"path": "shoping.txt"}, "shopping.txt"),
     ("read_file", {"path": "lists/shoping.txt"}, "lists/shopping.txt"),
-    ("create_task", {"content": "a"}, r"message, to\W$"),
+    ("create_task", {"content": "a"}, r"message, to, fresh\W$"),
     ("remind", {"user": "书房", "content": "a", "in_seconds": 9}, "to"),
     ("clear_notes", {"number": "none"}, "number"),
     ("clear_notes", {"number": ""}, "number"),

@@ -124,7 +124,7 @@ def history(seed):
             elif kind == "task":
                 post.tasks.create(user, "cat", text, {}, True)
             elif kind == "claim":
-                post.tasks.claim(post.directory.user("cat"), post.directory.config.sections["agent cat"])
+                post.tasks.claim(post.directory.user("cat"))
             elif kind == "end" and tasks:
                 post.tasks.reply(user, tasks[0], "completed" if name == "cat" else "cancelled", text, None)
             elif kind == "remind":

@@ -105,7 +105,7 @@ def test_speakers_give_follow_and_do_tasks(home, cloud):
     (hall,) = start_speakers(home, cloud, "hall", expect=["codex"])
     (codex,) = agents(home, "codex")
     key = give(hall, "Codex", "fix the failing test")
-    assert hall.ok("get_task") == f"{key} pending (hall → codex): fix the failing test"
+    assert hall.ok("get_task").startswith(f"{key} pending (hall → codex): fix the failing test\ncodex is not woken")
     ask(codex, "reply_task", task_id=key, status="completed", message="a typo")
     assert heard(hall) == [("codex", "completed: a typo")]
     assert hall.ok("get_task", {"task_id": key}).endswith(

@@ -1,4 +1,4 @@
-"""What `run` starts when mail arrives: on_message, webhook and workers."""
+"""What `run` starts when mail arrives: on_message and webhook."""
 
 import json
 import queue
@@ -8,9 +8,9 @@ import threading
 
 import pytest
 
-from support import Response, alive, stays, wait_for
+from support import Response, stays, wait_for
 from support.clock import Clock
-from support.post import agents, ask, give, heard, outcome, restart, script, send, start_speakers, unread
+from support.post import agents, ask, give, heard, restart, script, send, start_speakers
 from support.push import Ntfy, WeCom
 
 QUICK_RETRIES = "[bridge]\nretry_min = 0.01"
@@ -31,17 +31,6 @@ while not os.path.exists("go"):
 print("yes", file=open("finished", "a"), flush=True)
 """
 
-# Runs the task's text as Python, after noting that it has started.
-WORKER = """
-import os, subprocess, sys, time
-with open(os.path.join(os.path.dirname(__file__), "started"), "a") as file:
-    print(os.getpid(), file=file)
-exec(sys.stdin.read())
-"""
-HANG = (
-    "child = subprocess.Popen(['sleep', '600']); print(child.pid, file=open('started', 'a'), flush=True); child.wait()"
-)
-
 
 def lines(home, name):
     file = home.path / name
@@ -54,9 +43,6 @@ def recorded(home):
 
 def posted(web):
     return [request.json()["content"] for request in list(web.requests)]
-
-
-# Hooks
 
 
 def test_both_hooks_get_each_arrival_once_and_in_order(home, cloud, web):
@@ -225,144 +211,3 @@ def test_a_hook_fires_although_the_sender_lacks_its_variable(home, cloud, web):
     (codex,) = agents(home, "codex")
     send(codex, "hall", "done")
     assert pushes.get(timeout=20)["content"] == "done"
-
-
-# Workers
-
-
-@pytest.fixture
-def hire(home, cloud):
-    """hire(keys) runs a bridge whose agent codex has a worker, and returns the speaker hall."""
-
-    def hire(keys="accept_from = hall, boss", **options):
-        config = f"[agent codex]\nworker = {script(home, 'worker.py', WORKER)}\n{keys}"
-        return start_speakers(home, cloud, "hall", config=config, expect=["boss", "stranger"], **options)[0]
-
-    return hire
-
-
-def pids(home, count):
-    wait_for(lambda: len(lines(home, "started")) >= count, "the worker")
-    return [int(pid) for pid in lines(home, "started")]
-
-
-def test_a_worker_gets_the_text_on_stdin_and_its_output_is_the_result(home, hire):
-    (home.path / "project").mkdir()
-    hall = hire("accept_from = HALL\ncwd = project\nenv.COLOUR = red", env={"OTHER_TOKEN": "not-for-the-worker"})
-    text = "print('好', os.path.basename(os.getcwd()), os.getenv('COLOUR'), os.getenv('OTHER_TOKEN'), sys.argv[1:])"
-    give(hall, "codex", text + "; print('noise', file=sys.stderr)")
-    assert heard(hall, wait_seconds=15) == [("codex", "completed: 好 project red None []")]
-
-
-def test_whatever_a_worker_does_its_task_ends(home, hire):
-    hire()
-    (boss,) = agents(home, "boss")
-    keys = [
-        give(boss, "codex", text)
-        for text in (
-            "print('so far'); sys.exit('it broke')",
-            "os.kill(os.getpid(), 9)",
-            "print(' ')",
-            "print('\\u3000\\x1c')",
-            "os.write(1, b'caf\\xff\\x00')",
-            "print('start' + 'x' * 5_000_000 + 'end')",
-        )
-    ]
-    failed, killed, silent, blank, binary, flood = (outcome(boss, key) for key in keys)
-    assert (failed["status"], killed["status"]) == ("failed", "failed")
-    assert "so far" in failed["result"]
-    assert "it broke" in failed["result"]
-    assert [task["status"] for task in (silent, blank, binary, flood)] == ["completed"] * 4
-    assert binary["result"].startswith("caf")
-    assert (flood["result"][:5], flood["result"][-3:]) == ("start", "end")
-    assert len(flood["result"]) < 70_000
-    assert len(unread(boss)) == len(keys)
-
-
-def test_a_worker_that_cannot_start_fails_its_task(home, cloud):
-    (hall,) = start_speakers(home, cloud, "hall", config="[agent codex]\nworker = no-such-program\naccept_from = *")
-    give(hall, "codex", "anything")
-    ((_, text),) = heard(hall, wait_seconds=15)
-    assert text.startswith("failed: ")
-    assert "no-such-program" in text
-
-
-def test_by_default_a_worker_is_woken_for_no_one(home, hire):
-    hall = hire("")
-    assert "accept_from" in hall.ok("create_task", {"to": "codex", "message": "pass"})
-    stays(lambda: not lines(home, "started") and " pending " in hall.ok("get_task"))
-
-
-def test_a_worker_is_woken_only_by_tasks_and_only_from_accept_from(home, hire):
-    hall = hire()
-    boss, stranger = agents(home, "boss", "stranger")
-    waiting = give(stranger, "codex", "pass", **{"from": "hall"})
-    send(hall, "codex", "pass")
-    assert outcome(boss, give(boss, "codex", "pass"))["status"] == "completed"
-    assert len(lines(home, "started")) == 1
-    assert ask(stranger, "get_task", task_id=waiting)["status"] == "pending"
-
-
-def test_tasks_run_one_at_a_time_in_order(home, hire):
-    hire()
-    (boss,) = agents(home, "boss")
-    text = "os.mkdir('busy'); time.sleep(0.2); os.rmdir('busy'); print({})"
-    keys = [give(boss, "codex", text.format(number)) for number in range(3)]
-    outcome(boss, keys[-1])
-    assert unread(boss) == ["completed: 0", "completed: 1", "completed: 2"]
-
-
-def test_a_worker_that_passes_its_timeout_is_killed_with_its_children(home, hire):
-    hall = hire("accept_from = hall\ntimeout = 2")
-    give(hall, "codex", HANG)
-    family = pids(home, 2)
-    assert heard(hall, wait_seconds=15)[0][1].startswith("failed: ")
-    wait_for(lambda: not any(map(alive, family)), "the worker's end")
-
-
-def test_cancelling_kills_the_worker_and_a_cancelled_task_never_starts(home, hire):
-    hire()
-    (boss,) = agents(home, "boss")
-    running, skipped, last = (give(boss, "codex", text) for text in (HANG, HANG, "print('next')"))
-    family = pids(home, 2)
-    assert ask(boss, "get_task", task_id=running)["status"] == "running"
-    for key in (skipped, running):
-        ask(boss, "reply_task", task_id=key, status="cancelled")
-    assert outcome(boss, last)["result"] == "next"
-    wait_for(lambda: not any(map(alive, family)), "the worker's end")
-    assert len(lines(home, "started")) == 3
-    assert outcome(boss, running)["status"] == "cancelled"
-
-
-@pytest.mark.parametrize("how", [signal.SIGTERM, signal.SIGKILL], ids=["stopped", "killed"])
-def test_a_task_cut_off_by_a_restart_fails_and_the_next_one_runs(home, cloud, hire, how):
-    hall = hire()
-    (boss,) = agents(home, "boss")
-    cut, queued = give(boss, "codex", HANG), give(boss, "codex", "print('next')")
-    family = pids(home, 2)
-    home.bridge.stop(how)
-    restart(home, cloud, hall)
-    assert outcome(boss, queued)["result"] == "next"
-    task = ask(boss, "get_task", task_id=cut)
-    assert (task["status"], "not run again" in task["result"]) == ("failed", True)
-    assert len(lines(home, "started")) == 3
-    wait_for(lambda: not any(map(alive, family)), "the first worker's end", timeout=10)
-
-
-def test_a_restart_leaves_alone_a_task_that_an_agent_is_doing_itself(home, cloud, hire):
-    hall = hire("accept_from = hall")
-    boss, codex = agents(home, "boss", "codex")
-    key = give(boss, "codex", "by hand")
-    ask(codex, "reply_task", task_id=key, status="running")
-    home.bridge.stop()
-    (hall,) = restart(home, cloud, hall)
-    give(hall, "codex", "pass")
-    assert heard(hall, wait_seconds=15) == [("codex", "completed")]
-    assert ask(boss, "get_task", task_id=key)["status"] == "running"
-
-
-def test_a_renamed_speaker_still_wakes_its_worker(home, hire):
-    hire()
-    home.cli("user", "hall", "客厅")
-    home.cli("call", "create_task", '{"to": "codex", "message": "print(42)"}', "--as", "客厅")
-    assert "completed: 42" in home.cli("call", "read_messages", '{"wait_seconds": 15}', "--as", "客厅").out
