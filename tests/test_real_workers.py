@@ -57,6 +57,7 @@ def test_a_spoken_task_changes_a_file_and_begins_a_conversation(home, cloud, mod
     model.release()
     assert result(hall) == "completed: 写好了"
 
+    hall.ping()  # The receipt is in, so that outcome is not read out again.
     home.bridge.stop()
     (hall,) = restart(home, cloud, hall)
     assert do(hall, name, "再改一下", Edit(note, "two", "three"), "改好了") == "completed: 改好了"
