@@ -6895,6 +6895,29 @@ def read_codex_event(turn: "Turn", event: Json) -> None:
         turn.act(tr("call ", "调用 ") + str(item.get("tool")), "approval" in str(item.get("error")))
 
 
+def codex_folder(env: Table) -> str:
+    return env.get("CODEX_HOME") or os.path.expanduser("~/.codex")
+
+
+def codex_refusals(thread: str, env: Table) -> List[str]:
+    """Most commands that its sandbox stops leave no event. Only its record of the conversation has them."""
+    import glob
+
+    commands: Table = {}
+    refused: List[str] = []
+    for path in glob.glob(os.path.join(glob.escape(codex_folder(env)), f"sessions/*/*/*/*-{thread}.jsonl")):
+        with contextlib.suppress(OSError), open(path, "rb") as file:
+            for entry in (as_dict(as_dict(json_or(line)).get("payload")) for line in file):
+                call, output = str(entry.get("call_id")), str(entry.get("output"))
+                if entry.get("type") == "task_started":
+                    refused.clear()
+                elif entry.get("name") == "exec_command":
+                    commands[call] = str(as_dict(json_or(str(entry.get("arguments")))).get("cmd"))
+                elif re.search("exited with code [^0]", output[:200]) and SANDBOX_REFUSAL.search(output[-2000:]):
+                    refused.append(tr("run ", "运行 ") + commands.get(call, ""))
+    return refused
+
+
 def read_claude_event(turn: "Turn", event: Json) -> None:
     def use_of(name: Any, given: Any) -> str:
         details = (as_dict(given).get(key) for key in ("file_path", "command", "pattern", "url", "description"))
@@ -6929,6 +6952,7 @@ class CodingCli(NamedTuple):
     keys: Words  # The variables that sign it in.
     login: str
     login_status: str
+    unreported_refusals: Callable[[str, Table], List[str]] = lambda thread, env: []
 
 
 CODEX_SANDBOX = "-s|--sandbox|--approve-for-me|--dangerously|--yolo|sandbox_mode"
@@ -6955,6 +6979,7 @@ CODING_CLIS = {
         keys=("CODEX_API_KEY",),
         login="login",
         login_status="login status",
+        unreported_refusals=codex_refusals,
     ),
     "claude": CodingCli(
         options={
@@ -6991,8 +7016,7 @@ def coding_cli(command: Words) -> Optional[CodingCli]:
 
 def codex_provider_key(command: Words, env: Table) -> Optional[str]:
     """The variable that Codex's model provider wants, or "" if it wants none. None if that is OpenAI."""
-    folder = env.get("CODEX_HOME") or os.path.expanduser("~/.codex")
-    settings = "\n".join([*command[1:], read_config_file(folder, "config.toml")])
+    settings = "\n".join([*command[1:], read_config_file(codex_folder(env), "config.toml")])
     provider = re.search(r"""^\s*model_provider\s*=\s*["']?([\w-]+)""", settings, re.M)
     if not provider or provider.group(1) == "openai":
         return "" if "--oss" in command else None
@@ -7019,7 +7043,7 @@ def in_plain_words(error: str) -> str:
     message = (
         as_dict(body.get("error")).get("message") or body.get("message") or body.get("error") or body.get("detail")
     )
-    return diagnostic(before + str(message) if message else error, 500)
+    return diagnostic(re.sub(r", url: \S+| · Please run /login", "", before + str(message) if message else error), 500)
 
 
 class Turn:
@@ -7081,6 +7105,9 @@ class Turn:
         running = run_program(command, self._folder, env, self._agent.timeout, text, takes=self._take)
         ran = await race(running, self.changed.until(lambda: self.is_hopeless))
         self._take(1, b"\n")
+        if self._cli and self.is_over and THREAD_ID.fullmatch(self.thread):
+            for step in await in_thread(self._cli.unreported_refusals, self.thread, env):
+                self.act(step, True)
         return ran if isinstance(ran, Finished) else None
 
     async def run(self, order: Json) -> Tuple[str, str]:
@@ -8709,7 +8736,7 @@ Task = Tuple[Entry, Json]
 
 class Tasks:
     """Beyond what is shown, one that a worker has taken holds `worker`: true for ours, or a remote one's id. Its
-    `thread` is the conversation's id and when that was last active. A follow-up holds the id of the task it `follows`.
+    `thread` has the conversation's id. A follow-up holds the id of the task it `follows`.
     """
 
     QUIET_SECONDS = HOUR  # After which a conversation is not continued.
@@ -8813,10 +8840,12 @@ class Tasks:
             raise Fault(f"The task has already ended as {was.en}.", f"任务已经结束（{was.zh}）。")
         if mover == ASSIGNEE and user.id != task["to"]:
             name = self._directory.by_id(task["to"]).name
-            raise Fault(f"Only {name} can report on it; you may cancel it.", f"只有 {name} 能汇报，你只能取消。")
+            raise Fault(
+                f"Only {name} can report on it; its creator may cancel it.", f"只有{name}能汇报，派任务的人可以取消。"
+            )
         if user.id not in (entry.owner, entry.tag, ADMIN):
             name = self._directory.by_id(entry.owner).name
-            raise Fault(f"Only {name}, who gave it, can cancel it.", f"只有派出它的{name}能取消。")
+            raise Fault(f"Only {name}, who gave it, can cancel it.", f"这是{name}派的任务，只有{name}能取消。")
         sequels = self._store.rows(
             "tasks", self._store.folder("tasks").entries("pending") if status == "cancelled" else ()
         )
@@ -8870,7 +8899,9 @@ class Tasks:
             if task.get("worker"):
                 return (entry, task) if task["worker"] == worker and worker is not True else None
         waiting = [pair for pair in self._given_to(user, "pending") if self._is_for_worker(pair[0])]
-        return min(waiting, key=lambda pair: "follows" not in pair[1], default=None)
+        ids = {entry.id for entry, _ in waiting}
+        ready = (pair for pair in waiting if pair[1].get("follows") not in ids)
+        return min(ready, key=lambda pair: "follows" not in pair[1], default=None)
 
     def claim(self, user: User, worker: object = True) -> Optional[Json]:
         """Mark the next task as running, before it runs. Gives what a Turn needs."""
@@ -8887,9 +8918,8 @@ class Tasks:
         ended = [
             e for e in self._store.folder("tasks").entries(coming.tag) if e.state in ENDED and e[2:4] == coming[2:4]
         ]
-        threads = (as_dict(task["thread"]) for _, task in self._store.rows("tasks", ended[::-1]) if "thread" in task)
-        thread = next(threads, {})
-        return thread if time.time() - thread.get("at", 0) < self.QUIET_SECONDS else {}
+        last = next((task for _, task in self._store.rows("tasks", ended[::-1]) if "thread" in task), None)
+        return as_dict(last["thread"]) if last and time.time() - last["updated_at"] < self.QUIET_SECONDS else {}
 
     def _taken(self, key: str, worker: object) -> List[Task]:
         """None or one."""
@@ -8903,13 +8933,11 @@ class Tasks:
     def note_thread(self, key: str, worker: object, thread: str) -> None:
         for entry, task in self._taken(key, worker):
             if thread and as_dict(task.get("thread")).get("id") != thread:
-                self._store.commit(
-                    rewrite("tasks", entry, entry, {**task, "thread": {"id": thread, "at": time.time()}})
-                )
+                self._store.commit(rewrite("tasks", entry, entry, {**task, "thread": {"id": thread}}))
 
     def end_work(self, key: str, worker: object, thread: str, status: str, text: str) -> None:
         for entry, task in self._taken(key, worker):
-            task["thread"] = {"id": thread, "at": time.time()} if thread else task.get("thread", {})
+            task["thread"] = {"id": thread} if thread else task.get("thread", {})
             assignee = self._directory.by_id(entry.tag)
             if entry.state == "running":
                 self._move(entry, task, assignee, status, text)
@@ -11409,9 +11437,11 @@ async def send_message(
     if isinstance(sent, dict):
         name, key = sent["to"], sent["task_id"]
         words = Text(
-            f"{name} is busy with your task. This becomes its next turn ({key}), and the outcome comes as a message.",
-            f"{name}正在做你的任务。这条会作为下一轮接着做（{key}），结果会以消息返回。",
+            f"{name} has not finished your task. This becomes its next turn ({key}); the outcome comes as a message.",
+            f"{name}还没做完你的任务。这条会作为下一轮接着做（{key}），结果会以消息返回。",
         )
+        reason = why_unwoken(caller.runtime, sent, await caller.runtime.workers())
+        words += Text(f" {reason.en}".rstrip(), reason.zh)
         return answer(caller, {**sent, "note": str(words)}, words)
     return await say_sent(caller, *sent)
 
@@ -11632,7 +11662,8 @@ def why_unwoken(runtime: "Runtime", task: Json, workers: Optional[Json]) -> Text
     is_local, is_remote = getattr(agent, "worker", ()), workers and name in workers["remote"]
     if (is_local or is_remote) and not accepts(agent, task["from"]):
         return Text(
-            "You are not in its accept_from, so it is not woken.", "你不在它的 accept_from 里，它不会被自动唤醒。"
+            f"{task['from']} is not in its accept_from, so it is not woken.",
+            f"它不接{task['from']}的任务（accept_from），不会被自动唤醒。",
         )
     if accepts(agent, task["from"]) and not workers:
         return Text("It is not woken until the bridge is running.", "桥接没有运行，启动（run）后它才会被唤醒。")

@@ -393,7 +393,7 @@ def test_it_is_all_said_in_chinese_too(home, team, family):
     family.clock.advance(HOUR + 5 * MINUTE)
     assert re.search(r"\n已进行 ?1 ?小时 ?5 ?分.*。最新一步：thinking$", study.ok("get_task"))
     assert "下一轮" in hall.ok("send_message", to="codex", content="提交")
-    assert study.fails("reply_task", status="cancelled") == "只有派出它的hall能取消。"
+    assert study.fails("reply_task", status="cancelled") == "这是hall派的任务，只有hall能取消。"
     assert "不会被自动唤醒" in nursery.ok("create_task", to="codex", message="玩")
     assert hall.ok("reply_task", status="cancelled").startswith(f"{key} 已取消")
     assert do(hall, "坏: sys.exit()").endswith("：它没有给出回答就结束了。")
