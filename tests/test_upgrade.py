@@ -8,6 +8,7 @@ import subprocess
 import pytest
 
 from support import ROOT, SCRIPT, need, wait_for
+from support.family import phone
 from support.post import (
     agents,
     ask,
@@ -254,3 +255,33 @@ def test_the_sample_of_format_1_opens_on_windows(windows_home):
     shutil.copytree(SAMPLE, windows_home.path / "data")
     assert unread(*agents(windows_home, "codex")) == ["see the diff", "completed: a typo"]
     assert kept_journals(windows_home) == journals(SAMPLE)
+
+
+def test_the_stored_sample_of_format_2_opens_whole(family, web):
+    """The sample is synthetic, and of Monday 2030-01-07 at 10:00. Never regenerate it."""
+    home = family.home
+    shutil.copytree(SAMPLE.with_name("format-2"), home.path / "data")
+    worker = home.write("bin/claude", '#!/bin/sh\necho "{\\"type\\":\\"result\\",\\"result\\":\\"$*\\"}"\n')
+    worker.chmod(0o700)
+    config = f"{phone(web, '爸爸')[0]}[agent claude]\nworker = {worker}\naccept_from = 客厅\n"
+    config += f"[agent qoder]\nwebhook = {web.route('/hook', {})}"
+    hall, study = family.start("客厅", "书房", config=config, now="2030-01-07 10:30")
+
+    assert study.mail(action="list_inbox") == ["七点吃饭", "(recalled)", "带伞"]
+    assert study.mail() == ["带伞"]
+    assert [text.split(":")[0] for text in hall.mail()] == ["Not delivered to 爸爸", "completed"]
+    assert "403" in home.status()["problems"][0]
+    wait_for(lambda: [request.json()["content"] for request in web.requests] == ["write the docs"], "the queued hook")
+    task = give(hall.link, "claude", "commit that")
+    wait_for(lambda: "--resume conversation-1" in hall.ok("get_task", task_id=task), "the conversation to go on")
+
+    assert "call the plumber" in hall.ok("list_notes")
+    assert "鸡蛋" in study.ok("clear_notes", list="购物", number=2)
+    assert [study.ok("clear_notes", undo=True)[-2:] for _ in range(2)] == ["鸡蛋", "牛奶"]
+
+    timer, call, pills, mooncakes = hall.waiting()
+    assert "12:00" in timer and "22:00" in call and "lunar month 8, day 15" in mooncakes
+    assert "every day at 08:00, but not on 01-09 08:00, and once on 01-09 09:00" in pills
+    family.clock.advance_to("2030-01-07 22:00")
+    wait_for((home.path / "workspace/timed.txt").exists, "the timed call")
+    assert stored(home, "damaged/*") == []
