@@ -83,10 +83,12 @@ if __name__ == "__main__" and _words[:1] in (["run"], ["mcp"], ["work"]) and sys
         with open(_fd, "wb", closefd=False) as _memory:
             marshal.dump(sys._getframe().f_code, _memory)
             _memory.seek(0)
-        _load = f"import marshal,sys;__file__=sys.argv.pop(1);exec(marshal.loads(open({_fd},'rb').read()))"
+        # It calls `main` itself, so that this top level's own code is freed first.
+        _load = f"import marshal,sys;__file__=_handed=sys.argv.pop(1);exec(marshal.loads(open({_fd},'rb').read()))"
+        _load += ";sys.exit(main())"
         # No site-packages, which we do not use; and where Python can promise it, no module from the working folder.
         _flags = "-S" + ("P" if sys.hexversion >= 0x030B0000 else "") + ("E" if sys.flags.ignore_environment else "")
-        _words = [sys.executable, _flags, "-c", _load, __file__, *sys.argv[1:]]
+        _words = [sys.executable, _flags, "-Xno_debug_ranges", "-c", _load, __file__, *sys.argv[1:]]
         os.execve(sys.executable, _words, {**MALLOC_TUNING, **os.environ})
     except (AttributeError, OSError, ValueError):
         pass  # Not Linux: carry on as we are.
@@ -467,6 +469,8 @@ def human_size(size: float) -> str:
 
 def closest(word: str, choices: Iterable[str]) -> str:
     """The right spelling of a word, if any is close."""
+    if not word:
+        return ""
     import difflib
 
     return "".join(difflib.get_close_matches(word[:100], list(choices), 1, 0.65))
@@ -7915,6 +7919,8 @@ class Directory:
         return readings[:2]
 
     def recipients(self, sender: User, to: str) -> List[User]:
+        if fold(to) in self.people:
+            return [self.people[fold(to)]]
         to = ", ".join(map(str, as_list(json_or(to)))) or to  # A model may give several as a list.
         wanted, peers = fold(unquoted(to)), peers_of(sender.name, self.people)
         readings = self._readings(sender, wanted) if 0 < len(wanted) <= MAX_ADDRESS else []
@@ -9243,7 +9249,7 @@ class PostOffice:
                 return self.perform(functools.partial(operation, *args), patience)
             finally:
                 self._last_look = ("", 0.0)
-                tell_loop(loop, self.changed.fire)
+                tell_loop(loop, loop.call_later, 0.001, self.changed.fire)  # The answer goes first.
 
         return in_thread(job)
 
@@ -15822,5 +15828,5 @@ def main() -> int:
         return 1
 
 
-if __name__ == "__main__":
+if __name__ == "__main__" and "_handed" not in globals():
     sys.exit(main())

@@ -89,6 +89,7 @@ def run(options):
         memory.row("After the large inputs, MB", bridge.resident_mb())
         memory.row("Peak, MB", bridge.resident_mb("VmHWM"))
 
-    unmeasured = ", ".join(sorted(set(alice.tools) - {case.tool for case in small + large})) or "none"
+    listed = {name.removeprefix("bridge_") for name in alice.tools}
+    unmeasured = ", ".join(sorted(listed - {case.tool for case in small + large})) or "none"
     memory.row("Listed tools that have no case", unmeasured, checks=[check(unmeasured, "=", "none")])
     yield memory
