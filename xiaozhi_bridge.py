@@ -67,8 +67,8 @@ if __name__ == "__main__" and not (sys.flags.isolated or getattr(sys.flags, "saf
 
 import os
 
-# Has glibc give large freed blocks back at once, and keep one heap rather than one for each thread.
-MALLOC_TUNING = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_ARENA_MAX": "1"}
+# Has glibc give freed memory back at once, and keep one heap rather than one for each thread.
+MALLOC_TUNING = {"MALLOC_MMAP_THRESHOLD_": "131072", "MALLOC_TOP_PAD_": "0", "MALLOC_ARENA_MAX": "1"}
 
 OPTIONS_WITH_VALUES = ("--home", "--as", "--tools", "--endpoint", "--worker", "--cwd")
 _words = [word for last, word in zip(sys.argv, sys.argv[1:]) if word[:1] != "-" and last not in OPTIONS_WITH_VALUES]
