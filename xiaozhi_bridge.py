@@ -7129,14 +7129,12 @@ class Turn:
         except (Fault, OSError) as error:
             return "failed", SECRETS.hide_broadly(str(as_fault(error)))
         if ran and not self._cli:
-            failure, parts = (
-                ran.failed,
-                [str(ran.verdict), ran.output, ran.errors[-2000:]] if ran.failed else [ran.output],
-            )
+            cause = str(ran.verdict) if ran.failed else ""
+            parts = [cause, ran.output, cause and ran.errors[-2000:]]
         else:
             cause = self._cause(ran)
-            failure, parts = bool(cause), [cause, preface, SECRETS.hide(without_colours(self.words)).strip()]
-        return "failed" if failure else "completed", clip("\n".join(filter(None, parts)), MAX_CONTENT)
+            parts = [cause, preface, SECRETS.hide(without_colours(self.words)).strip()]
+        return "failed" if cause else "completed", clip("\n".join(filter(None, parts)), MAX_CONTENT)
 
     def _cause(self, ran: Optional[Finished]) -> str:
         """Why a coding program has failed, if it has."""

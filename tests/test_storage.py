@@ -4,7 +4,6 @@ import contextlib
 import json
 import random
 import re
-import shutil
 import stat
 import threading
 import time
@@ -267,7 +266,7 @@ def test_mail_works_on_after_its_folder_is_deleted(home):
     ann, bob = agents(home, "ann", "bob")
     send(ann, "bob", "gone")
     assert inbox(bob) == ["gone"]
-    shutil.rmtree(home.path / "data")
+    (home.path / "data").rename(home.cwd / "bin")  # In one step, since the agents may be making it anew.
     send(ann, "bob", "new")
     assert unread(bob) == ["new"]
 

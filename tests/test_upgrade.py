@@ -118,7 +118,9 @@ def test_a_damaged_journal_gives_all_that_is_whole_in_it(home, kind):
 def test_a_home_that_the_last_release_of_format_1_wrote_opens_whole(old_home, cloud):
     def seen_by(agent):
         boxes = [ask(agent, "read_messages", action=action) for action in ("list_inbox", "list_outbox", "get_position")]
-        return boxes, ask(agent, "get_task"), ask(agent, "agent_list")
+        stored_keys = "task_id from to message status result created_at updated_at".split()
+        tasks = [[task[key] for key in stored_keys] for task in ask(agent, "get_task")["tasks"]]
+        return boxes, tasks, ask(agent, "agent_list")
 
     def reminders(agent):
         return [(it["message_id"], it["message"], it["due"]) for it in ask(agent, "remind", action="list")["reminders"]]
