@@ -7577,6 +7577,9 @@ def upgrade_journal(store: Store, name: str) -> bool:
                 write_atomically(path, [encode_row(header)])
             if header and "copying" in header:
                 for step in steps_from_format_1(read_journal(os.path.join(store.data, header["copying"]))):
+                    total, free = disk_space(store.data)
+                    if total and free < len(step.source) + 8 * BLOCK:  # `status` needs a few, to be able to tell of it.
+                        raise OSError(errno.ENOSPC, os.strerror(errno.ENOSPC))
                     store.commit([step])
                 log.note(name, f"is now in data/post/, and the old file is kept as {header['copying']}")
             write_atomically(path, [encode_row({})])
@@ -9247,7 +9250,7 @@ class PostOffice:
                 return self.perform(functools.partial(operation, *args), patience)
             finally:
                 self._last_look = ("", 0.0)
-                tell_loop(loop, loop.call_later, 0.001, self.changed.fire)  # The answer goes first.
+                tell_loop(loop, self.changed.fire)
 
         return in_thread(job)
 

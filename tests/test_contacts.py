@@ -40,7 +40,7 @@ def speaker(home, cloud):
     """speaker(*sections) runs the bridge, and returns the speaker ann."""
 
     def speaker(*sections, bridge=QUICK, **options):
-        config = "\n".join([*sections, bridge, "ping_interval = 3600"])
+        config = "\n".join([*sections, bridge, "ping_interval = 3600", "ping_timeout = 3600"])
         return start_speakers(home, cloud, "ann", config=config, **options)[0]
 
     return speaker

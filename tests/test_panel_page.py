@@ -2,13 +2,15 @@
 
 import json
 import re
-from datetime import date, timedelta
+from datetime import date, datetime, timedelta
 from urllib.parse import urlsplit
+from zoneinfo import ZoneInfo
 
 import pytest
 from playwright.sync_api import expect
 
 from support import PANEL_TOKEN, fake_server, wait_for
+from support.family import knows_zones
 from support.push import SERVICES, DingTalk
 from support.waiting import PATIENCE
 
@@ -444,6 +446,8 @@ def test_a_contact_is_added_tested_seen_to_fail_and_removed(home, own, connect, 
 )
 def test_the_browsers_zone_is_recorded_with_the_first_endpoint(home, cloud, panel, machine, browsers, config, recorded):
     home.configure(config)
+    if browsers == "Europe/London" and not knows_zones(home):  # Then only its offset of today can be known.
+        recorded = ["+01:00"] * bool(datetime.now(ZoneInfo(browsers)).dst())
     home.start(env={"TZ": machine})
     page = panel(timezone_id=browsers)
     page.get_by_label("Endpoint URL").fill(cloud.url())

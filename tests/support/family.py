@@ -63,7 +63,11 @@ class Family:
     def configure(self, *sections, settings="timezone = +08:00", language="en", keys=None):
         """`keys` has further lines for the section of a speaker."""
         speakers = (endpoint(self._cloud, name, (keys or {}).get(name, "")) for name in self._rooms)
-        self.home.configure(f"[bridge]\nping_interval = 3600\nlanguage = {language}\n{settings}", *speakers, *sections)
+        self.home.configure(
+            f"[bridge]\nping_interval = 3600\nping_timeout = 3600\nlanguage = {language}\n{settings}",
+            *speakers,
+            *sections,
+        )
 
     def start(self, *names, config="", now=MONDAY, **options):
         """Run the bridge with these speakers, and return their Rooms."""
