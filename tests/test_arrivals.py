@@ -41,7 +41,7 @@ def test_a_result_ends_with_one_notice_for_each_arrival(home, cloud):
 
 def test_a_notice_comes_again_after_a_minute_until_the_mail_is_read(home, cloud):
     clock = Clock(home)
-    ann, bob = start_speakers(home, cloud, "ann", "bob", config="ping_interval = 3600")
+    ann, bob = start_speakers(home, cloud, "ann", "bob", config="[bridge]\nping_interval = 3600\nping_timeout = 3600")
     send(ann, "bob", "one")
     for seconds, is_told in [(0, True), (20, False), (41, True), (29, False), (32, True)]:
         clock.advance(seconds)
