@@ -719,6 +719,10 @@ def local_time(moment: float, form: str = "%Y-%m-%d %H:%M") -> str:
     return time.strftime(form, wall_clock(moment, Family.zone).timetuple() if Family.zone else time.localtime(moment))
 
 
+def short_time(moment: float) -> str:
+    return local_time(moment, "%m-%d %H:%M")
+
+
 def moment_of(day: int, seconds: float, zone: Zone) -> float:
     """When the clock on the wall shows so many seconds into a day."""
     import datetime
@@ -858,9 +862,9 @@ class Schedule(NamedTuple):
     def words(self) -> Text:
         now, words = time.time(), self._rule_in_words()
         for moment in (moment_of(day, self.seconds, Family.zone) for day in self.skips if self.fits(day)):
-            when = local_time(moment, "%m-%d %H:%M")
+            when = short_time(moment)
             words += Text(f", but not on {when}", f"，但跳过 {when} 这一次") if moment > now else Text()
-        for when in (local_time(moment, "%m-%d %H:%M") for moment in self.extras if moment > now):
+        for when in (short_time(moment) for moment in self.extras if moment > now):
             words += Text(f", and once on {when}", f"，另在 {when} 有一次")
         return words
 
@@ -1489,7 +1493,8 @@ class TimePhrase:
         if span is not None:
             return moment if abs(self._now + span - moment) < MINUTE else None
         if self.names_a_day():
-            days = range(self.day(), self.day() + 1) if said.keys() & set(Schedule._fields) else self._window()
+            named = self.day() if said.keys() & set(Schedule._fields) else 0
+            days = range(named, named + 1) if named else self._window()
         if days and due.repeat:
             moment = due.repeat.next_after(max(self._now, moment_of(days.start, -1, self._zone)))
         day, seconds = day_and_seconds(moment, self._zone)
@@ -7927,8 +7932,9 @@ class Directory:
         readings = self._readings(sender, wanted) if 0 < len(wanted) <= MAX_ADDRESS else []
         if len(readings) == 1:
             return list(dict.fromkeys(readings[0]))
-        strangers = [name for name in AND.split(wanted[:MAX_ADDRESS]) if not self._called(sender, name)]
-        if 0 < len(strangers) < len(AND.split(wanted[:MAX_ADDRESS])):
+        listed = AND.split(wanted[:MAX_ADDRESS])
+        strangers = [name for name in listed if not self._called(sender, name)]
+        if 0 < len(strangers) < len(listed):
             to = ", ".join(strangers)
         to, names = clip(to, MAX_NAME), some_names(peers or [self.people[ADMIN]])
         if readings:
@@ -8447,8 +8453,9 @@ class Reminders:
 
     def _whom(self, sender: User, to: str) -> List[User]:
         is_for_all = fold(to) in EVERYONE or HOUSEHOLD.fullmatch(simplified(fold(to)))
-        if is_for_all and sender.kind != "agent" and self._directory.household():
-            return self._directory.household()
+        household = self._directory.household() if is_for_all and sender.kind != "agent" else []
+        if household:
+            return household
         try:
             return self._directory.recipients(sender, to) if fold(to) else [sender]
         except Fault as fault:
@@ -8464,8 +8471,10 @@ class Reminders:
         due, row = due_of(reminder), reminder[1]
         view = self._mail.view("reminders/", UNREAD, {**row, "due": due.moment})
         view["to"] = list_names(map(self._directory.by_id, keys or row["for"]))
-        view.update({"repeat": str(due.repeat.words())} if due.repeat else {})
-        view.update({"seconds_left": max(0, round(due.moment - time.time()))} if due.is_timer else {})
+        if due.repeat:
+            view["repeat"] = str(due.repeat.words())
+        if due.is_timer:
+            view["seconds_left"] = max(0, round(due.moment - time.time()))
         return {**view, **{key: value for key, value in row.get("call", {}).items() if key != "globs"}}
 
     def _save(self, entry: Entry, row: Json, due: Due, earlier: Optional[Entry] = None) -> Tuple[Json, List[User]]:
@@ -8521,7 +8530,7 @@ class Reminders:
         if len(found) == 1:
             return found[0]
         lines = [
-            f"{local_time(due_of(pair).moment, '%m-%d %H:%M')} {one_line(pair[1]['content'], 20)} ({pair[0].id})"
+            f"{short_time(due_of(pair).moment)} {one_line(pair[1]['content'], 20)} ({pair[0].id})"
             for pair in found or self._find(user, ReminderQuery())
         ]
         names = "; ".join(lines[:5]) + "…" * (len(lines) > 5)
@@ -8696,7 +8705,7 @@ class Reminders:
     def end_call(self, reminder: Reminder, failure: Optional[Text]) -> None:
         entry, row = reminder
         if failure:
-            creator, when = self._directory.by_id(entry.owner), local_time(due_of(reminder).moment, "%m-%d %H:%M")
+            creator, when = self._directory.by_id(entry.owner), short_time(due_of(reminder).moment)
             what = one_line(row["content"], 60)
             text = tr(f'The timed call "{what}" of {when}: {failure}', f"{when} 的定时操作“{what}”：{failure}")
             self._mail.post(new_letter(creator, text, "notice", {}), [creator], [delete("reminders", entry)])
@@ -11318,7 +11327,7 @@ MAIL_STATES = {
 def message_line(message: Json, outgoing: bool = False) -> str:
     party = tr("To ", "发给") + message["to"] if outgoing else tr("From ", "来自") + message["from"]
     about = "" if message["type"] == "message" else str(MESSAGE_KINDS.get(message["type"], "")).lower()
-    tags = [local_time(message.get("due") or message["created_at"], "%m-%d %H:%M"), about]
+    tags = [short_time(message.get("due") or message["created_at"]), about]
     tags.append(message.get("task_id") or (message["message_id"] if outgoing else ""))
     if outgoing:
         tags.append(str((STATUSES if message["type"] == "task" else MAIL_STATES).get(message["status"], "")))
@@ -12512,9 +12521,7 @@ async def get_result(session: "Session", id: str = "", page: int = 0) -> Json:
 
 def due_words(reminders: List[Json], room: int) -> str:
     """A line of so many bytes, with the newest first, that leads an answer."""
-    each = (
-        f"{local_time(one['created_at'], '%m-%d %H:%M')} {one_line(one['message'], 200)}" for one in reminders[::-1]
-    )
+    each = (f"{short_time(one['created_at'])} {one_line(one['message'], 200)}" for one in reminders[::-1])
     words = cut_to_fit(SECRETS.hide(tr("; ", "；").join(each)), room - 30, room)
     return words and tr(f"[Reminder, due {words}]\n", f"[提醒到了：{words}]\n")
 
@@ -13527,7 +13534,7 @@ class Actions:
             if backoff.fault:
                 troubles.append((key, kind, False, Text("still trying. ", "正在重试。") + backoff.fault.text))
         for row in self._runtime.post.deliveries.failures:
-            when = local_time(row["time"], "%m-%d %H:%M")
+            when = short_time(row["time"])
             if not (row["is_mended"] and time.time() > row["time"] + DAY):
                 words = Text(f"a delivery failed at {when}. ", f"{when} 有一条没有送达。") + Text(*row["why"])
                 troubles.append((row["to"], row["kind"], row["is_mended"], words))
